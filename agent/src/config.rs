@@ -146,6 +146,9 @@ pub struct Limits {
     pub reserve_cpus: Option<Cpus>,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub reserve_memory: Option<Bytes>,
+    /// The space that tasks must leave free on each disk that they write to.
+    #[serde(deserialize_with = "typed::<_, Bytes, _>")]
+    pub reserve_disk: Option<Bytes>,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub log_size: Bytes,
     /// How much of one attempt's log the node holds until the coordinator has stored it.
@@ -177,6 +180,7 @@ impl Default for Limits {
             least_free_for_pulls: Bytes::gib(1),
             reserve_cpus: None,
             reserve_memory: None,
+            reserve_disk: None,
             log_size: Bytes::gib(8),
             log_buffer: Bytes::mib(256),
             cache_size: Bytes::gib(20),

@@ -15,6 +15,7 @@
 //! - `gpu`: the `GpuBackend` trait, NVIDIA's GPUs and the fake ones, and their monitoring.
 //! - `config`: `agent.toml`.
 //! - `files`, `logs`, `sessions`: an attempt's workspace, its log, and connections to its init.
+//! - `scratch`: each task's share of the node's disks, and the reserve for remuda.
 //! - `node`: the node's inventory and health.
 //! - `telemetry`: usage samples, and the page for Prometheus.
 //! - `attempt`: the supervisor, and everything that it takes to start a container.
@@ -33,6 +34,7 @@ mod logs;
 pub mod node;
 mod run;
 pub mod runtime;
+mod scratch;
 mod sessions;
 mod state_dir;
 mod telemetry;

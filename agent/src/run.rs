@@ -54,6 +54,7 @@ use crate::{
         status::{HealthInputs, NodeSize, StatusTask},
     },
     runtime::{firewall::Firewall, trial::KnownGoodContainer},
+    scratch::{DiskGuard, ScratchOffer},
     sessions,
     state_dir::{CACHE, StateDir, UNSAVED},
     telemetry::{
@@ -170,6 +171,9 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         config.not_mounted.clone(),
         inventory_watch.clone(),
     ));
+    let disk_guard =
+        DiskGuard::open(state_dir.clone(), engine.clone(), cache.clone(), limits).await?;
+    let scratch_offer = ScratchOffer::open(state_dir.root.clone(), limits).await?;
     let images = Arc::new(Images::new(engine.clone(), state_dir.images(), limits));
     let shared_memory = Arc::new(SharedMemory::new(&state_dir, published.jobs.subscribe()));
     let hidden = config.hidden_with(&state_dir.root);
@@ -232,6 +236,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         diagnoser,
         firewall: Firewall { engine: engine.clone(), init: state_dir.init.clone() },
         memory_limiter: memory_limiter.clone(),
+        disk_guard: disk_guard.clone(),
         finisher: Finisher {
             cpusets,
             probes: probes.clone(),
@@ -259,6 +264,7 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
             failed_homes: disks.failed_homes(),
             memory_limit_failure: memory_limiter.failure(),
             is_memlock_refused,
+            scratch: scratch_offer.subscribe(),
             external_load: external_load.subscribe(),
         },
         recheck: recheck_health.clone(),
@@ -342,6 +348,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         status_task.run(&node),
         health_script.run(&node, &recheck_health),
         disks.watch(limits.heartbeat_every),
+        disk_guard.run(),
+        scratch_offer.run(),
         image_gc::run(&images, &cache, limits),
         checkpoints,
         files::unsaved::store_when_possible(

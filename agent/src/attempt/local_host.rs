@@ -4,7 +4,7 @@ use std::{io, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use remuda_common::{
-    base::time::Timestamp,
+    base::{time::Timestamp, units::Bytes},
     protocol::agent::{Assignment, Ended, StopOrder},
 };
 use remuda_wire::exit_marker::{self, ExitMarker};
@@ -29,6 +29,7 @@ use crate::{
     files,
     gpu::memory_limit::MemoryLimiter,
     runtime::{ContainerSpec, OnProgress, Owner, RuntimeError, firewall::Firewall},
+    scratch::DiskGuard,
     state_dir::AttemptDirectory,
     telemetry::meter::Meter,
 };
@@ -43,6 +44,7 @@ pub struct AttemptSteps {
     pub diagnoser: Diagnoser,
     pub firewall: Firewall,
     pub memory_limiter: Arc<MemoryLimiter>,
+    pub disk_guard: Arc<DiskGuard>,
     pub finisher: Finisher,
     pub recheck_health: Trigger,
 }
@@ -79,7 +81,8 @@ impl AttemptHost for LocalHost {
 
     async fn prepare(&self, on_progress: OnProgress<'_>) -> Result<Arc<Prepared>, Failure> {
         let preparer = &self.steps.preparer;
-        preparer.prepare(&self.assignment, &self.directory, on_progress).await.map(Arc::new)
+        let preparing = preparer.prepare(&self.assignment, &self.directory, on_progress);
+        self.steps.disk_guard.while_preparing(&self.directory, preparing).await.map(Arc::new)
     }
 
     async fn mark_superseded(&self, prepared: &Arc<Prepared>) -> Result<Option<Duration>, Failure> {
@@ -115,6 +118,7 @@ impl AttemptHost for LocalHost {
 
     async fn on_running(&self, init_pid: Option<u32>) -> io::Result<()> {
         let container = self.owner.container_name(self.assignment.id);
+        self.steps.disk_guard.on_running(&self.directory, container.clone(), init_pid).await;
         self.steps.firewall.protect(&container, &self.directory, init_pid).await?;
         self.steps.memory_limiter.impose(&self.assignment, self.directory.clone(), init_pid).await
     }
@@ -130,6 +134,7 @@ impl AttemptHost for LocalHost {
     }
 
     async fn on_ended(&self, ended: &mut Ended) {
+        self.steps.disk_guard.on_ended(&self.directory, ended).await;
         self.steps.finisher.on_ended(&self.assignment, ended).await;
     }
 
@@ -143,11 +148,13 @@ impl AttemptHost for LocalHost {
 
     async fn clean_up(&self, keep_log: bool) {
         self.steps.finisher.clean_up(self.directory.clone(), keep_log).await;
+        self.steps.disk_guard.forget(self.assignment.id);
     }
 }
 
 /// This blocks.
 fn read_evidence(directory: &AttemptDirectory) -> io::Result<Evidence> {
+    directory.reopen()?;
     let marker = exit_marker::read(&directory.log())?;
     let init_error =
         if marker == ExitMarker::InitFailed { directory.start_of_log()? } else { String::new() };
@@ -157,7 +164,11 @@ fn read_evidence(directory: &AttemptDirectory) -> io::Result<Evidence> {
         firewall_error: directory.firewall_error()?,
         ran_out_of_memory: exit_marker::ran_out_of_memory(&directory.log()),
         gpu_memory_excess: directory.gpu_memory_excess()?,
-        log_bytes: directory.log_bytes()?,
+        log_bytes: match directory.log_bytes() {
+            // The job has made its own log unreadable, and no later try would read it.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Bytes(0),
+            size => size?,
+        },
         usage: Meter::load(directory).map(|meter| meter.usage),
     })
 }

@@ -18,6 +18,7 @@ use crate::{
     gpu::{GpuBackend, monitor::Probes},
     node::{disks::Disks, images::Images},
     runtime::{Image, OnProgress, pins::Pins},
+    scratch::ShareTerms,
     state_dir::AttemptDirectory,
 };
 
@@ -95,6 +96,11 @@ impl Preparer {
     ) -> io::Result<()> {
         let user = launch.user.clone();
         let log_limit = self.log_limit;
-        off_thread(move || directory.create(&user, log_limit)).await
+        let terms = ShareTerms::of(launch);
+        off_thread(move || {
+            directory.create(&user, log_limit)?;
+            terms.save(&directory)
+        })
+        .await
     }
 }

@@ -75,6 +75,8 @@ pub struct HealthInputs {
     pub memory_limit_failure: watch::Receiver<Option<String>>,
     pub is_memlock_refused: watch::Receiver<bool>,
     pub external_load: watch::Receiver<Capacity>,
+    /// The disk space that jobs may use.
+    pub scratch: watch::Receiver<Bytes>,
 }
 
 /// The task that takes the inventory. It runs apart from the heartbeats, which must not wait for the
@@ -125,6 +127,7 @@ impl StatusTask {
                 address,
                 cpus: self.size.offered.cpus,
                 memory: self.size.offered.memory,
+                scratch: *self.inputs.scratch.borrow(),
                 gpus: probe.gpus.into_iter().map(|reading| reading.gpu).collect(),
                 labels: self.config.labels.clone(),
                 driver_version: probe.driver_version,

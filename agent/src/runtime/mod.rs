@@ -114,6 +114,13 @@ pub(crate) trait ContainerEngine: ContainerRuntime {
     /// Gives up after a few seconds.
     async fn stats(&self, name: &ContainerName) -> Result<ContainerStats, RuntimeError>;
 
+    /// The directories of the node that hold what a container writes outside its mounts: its writable
+    /// layer and its image's volumes. Gives up after a few seconds.
+    async fn container_storage(
+        &self,
+        name: &ContainerName,
+    ) -> Result<ContainerStorage, RuntimeError>;
+
     /// Says whose a container is, given the id that its cgroup shows.
     async fn tenant(&self, container_id: &str, node: &NodeName) -> Result<Tenant, RuntimeError>;
 
@@ -179,6 +186,14 @@ pub(crate) struct ContainerStats {
     pub sent_bytes: Option<u64>,
     /// The memory in use, without the file cache that the kernel would give up.
     pub memory_used: Option<Bytes>,
+}
+
+/// Where the engine keeps what a container writes.
+#[derive(Default, Clone)]
+pub(crate) struct ContainerStorage {
+    /// Not every storage driver has a directory for the writable layer, or says which it is.
+    pub layer: Option<PathBuf>,
+    pub volumes: Vec<PathBuf>,
 }
 
 /// Who a container belongs to.

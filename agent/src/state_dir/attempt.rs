@@ -11,7 +11,7 @@ use nix::fcntl::OFlag;
 use remuda_client::files::if_present;
 use remuda_common::{
     base::{ids::AttemptId, units::Bytes},
-    job::spec::Identity,
+    job::{ending::ScratchExcess, spec::Identity},
 };
 use remuda_wire::{
     frame::Frames,
@@ -93,6 +93,28 @@ impl AttemptDirectory {
         self.root.join(BASELINE)
     }
 
+    /// The directory that has all the attempt's files.
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    pub fn disk_share_file(&self) -> PathBuf {
+        self.root.join("disk-share")
+    }
+
+    pub fn cgroup_file(&self) -> PathBuf {
+        self.root.join("cgroup")
+    }
+
+    /// Why the attempt was stopped for its use of the disk, if it was.
+    pub fn disk_excess(&self) -> Option<ScratchExcess> {
+        serde_json::from_slice(&fs::read(self.disk_excess_file()).ok()?).ok()
+    }
+
+    pub fn disk_excess_file(&self) -> PathBuf {
+        self.root.join("disk-excess")
+    }
+
     pub fn usage_file(&self) -> PathBuf {
         self.root.join("used")
     }
@@ -165,6 +187,11 @@ impl AttemptDirectory {
 
     /// Makes [`Self::clear`] move the workspace to `unsaved`, and not delete it. `record` goes with it.
     pub fn mark_unsaved(&self, record: &[u8]) -> io::Result<()> {
+        // Keeping what has filled the disk would stop the node's other tasks next.
+        if let Some(ScratchExcess::Space { .. } | ScratchExcess::Files { .. }) = self.disk_excess()
+        {
+            return Err(io::Error::other("the task has filled the disk"));
+        }
         let mut file = File::create(self.scratch(UNSAVED))?;
         // On a full disk, the empty file is enough to keep the workspace.
         if let Err(error) = file.write_all(record).and_then(|()| file.sync_all()) {
@@ -235,6 +262,23 @@ impl AttemptDirectory {
         let Some(mut reader) = self.log_reader()? else { return Ok(String::new()) };
         let (frames, _has_more) = reader.read(0, 0)?;
         Ok(Frames(&frames).map(|frame| String::from_utf8_lossy(frame.bytes)).collect())
+    }
+
+    /// Removes the directories from which nothing is saved. The task must have ended.
+    pub fn remove_temporary_files(&self) -> io::Result<()> {
+        ["home", "space", "tmp"].into_iter().try_for_each(|name| remove_tree(&self.scratch(name)))
+    }
+
+    /// Undoes any change of mode by which an ended task has closed its own directories. Such a change
+    /// would keep out an agent that is not root.
+    pub fn reopen(&self) -> io::Result<()> {
+        if nix::unistd::geteuid().is_root() {
+            return Ok(());
+        }
+        for directory in [self.log(), self.workspace()] {
+            if_present(fs::set_permissions(directory, Permissions::from_mode(0o755)))?;
+        }
+        Ok(())
     }
 
     /// Removes the attempt's scratch files. The log stays.

@@ -14,6 +14,9 @@
 //! attempts/ID/fence/      the attempt's lease, and where its init looks for its mark
 //! attempts/ID/used        the resources that the attempt has used so far
 //! attempts/ID/excess      the GPU memory for which the attempt was stopped
+//! attempts/ID/disk-share  what the attempt's share of the disk is worked out from
+//! attempts/ID/disk-excess the use of the disk for which the attempt was stopped
+//! attempts/ID/cgroup      where the attempt's processes can be frozen
 //! attempts/ID/scripts     the variables for the admin's scripts, until the second script has run
 //! incidents               GPU faults that the coordinator has yet to journal
 //! failed-gpus             the GPUs that have failed `remuda node test`, until they pass

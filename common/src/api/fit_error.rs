@@ -50,6 +50,8 @@ pub enum FitError {
     TooFewCpus { wanted: Cpus, total: Cpus },
     /// The node has too little memory, even when it is idle.
     TooLittleMemory { wanted_bytes: Bytes, total_bytes: Bytes },
+    /// The node has too little disk space for jobs, even when it is idle.
+    TooLittleScratch { wanted_bytes: Bytes, total_bytes: Bytes },
     /// The node's agent is not responding.
     Silent,
     /// The node is drained, or will be drained before the job would end.
@@ -85,6 +87,8 @@ pub enum FitError {
     /// The node keeps what is left of its CPUs or memory for its idle GPUs. Only a task that states
     /// its CPUs and memory, or that uses a GPU, may take it.
     KeptForGpus { cpus: Cpus, memory_bytes: Bytes },
+    /// Other tasks have been given too much of the node's disk space.
+    ScratchBusy { wanted_bytes: Bytes, free_bytes: Bytes },
     /// The node already runs its maximum number of tasks.
     TooManyTasks {
         /// The maximum number of tasks on the node.
@@ -134,6 +138,7 @@ impl FitError {
             | Self::GpuTooSmall { .. }
             | Self::TooFewGpus { .. }
             | Self::TooFewCpus { .. }
+            | Self::TooLittleScratch { .. }
             | Self::TooLittleMemory { .. } => Remedy::OtherHardware,
             Self::Silent
             | Self::NodeFault { .. }
@@ -148,6 +153,7 @@ impl FitError {
             | Self::UsedOutside { .. }
             | Self::MemoryBusy { .. }
             | Self::KeptForGpus { .. }
+            | Self::ScratchBusy { .. }
             | Self::TooManyTasks { .. }
             | Self::ShareBusy { .. }
             | Self::NotIdle { .. }
@@ -188,6 +194,9 @@ impl fmt::Display for FitError {
             }
             Self::TooLittleMemory { wanted_bytes, total_bytes } => {
                 write!(f, "has {total_bytes} of memory, of {wanted_bytes} wanted")
+            }
+            Self::TooLittleScratch { wanted_bytes, total_bytes } => {
+                write!(f, "has {total_bytes} of scratch space, of {wanted_bytes} wanted")
             }
             Self::Silent => f.write_str("is not answering"),
             Self::Drained { drain } if drain.has_begun => write!(f, "is {drain}"),
@@ -234,6 +243,9 @@ impl fmt::Display for FitError {
                 "keeps {} and {memory_bytes} of memory for its idle GPUs, unless a job states --cpus and --memory",
                 counted(cpus, "CPU")
             ),
+            Self::ScratchBusy { wanted_bytes, free_bytes } => {
+                write!(f, "has {free_bytes} of scratch space free, of {wanted_bytes} wanted")
+            }
             Self::TooManyTasks { most } => write!(f, "already runs its limit of {most} tasks"),
             Self::NotIdle { tasks } => {
                 write!(f, "runs {}, and the job takes whole machines", counted(tasks, "task"))

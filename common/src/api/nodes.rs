@@ -46,6 +46,12 @@ pub struct NodeView {
     pub cpus_free: Cpus,
     pub memory_total_bytes: Bytes,
     pub memory_free_bytes: Bytes,
+    /// The disk space that jobs may use.
+    #[serde(default)]
+    pub scratch_total_bytes: Bytes,
+    /// The part of that space which no task has asked for.
+    #[serde(default)]
+    pub scratch_free_bytes: Bytes,
     /// The CPUs that processes outside remuda use. They do not count as free.
     pub outside_cpus: Cpus,
     /// The memory that processes outside remuda use. It does not count as free.

@@ -33,6 +33,8 @@ pub const CPUS: Cpus = Cpus::whole(1 << 20);
 /// Docker starts no container with less memory.
 pub const MIN_MEMORY: Bytes = Bytes::mib(6);
 pub const MEMORY: Bytes = Bytes::gib(1024 * 1024);
+pub const MIN_SCRATCH: Bytes = Bytes::mib(1);
+pub const SCRATCH: Bytes = Bytes::gib(1024 * 1024);
 pub const TIME: Seconds = Seconds::days(3650);
 pub const GRACE: Seconds = Seconds::days(1);
 /// Bounds the size of a node's desired set and of its reports.

@@ -186,6 +186,10 @@ fn or_hint(error: UserError, hint: &str) -> UserError {
 const SIZE_UNITS: [&str; 6] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 
 impl Bytes {
+    pub const fn is_zero(&self) -> bool {
+        self.0 == 0
+    }
+
     pub const fn kib(count: u64) -> Self {
         Self(count << 10)
     }

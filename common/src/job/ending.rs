@@ -44,6 +44,10 @@ pub enum Exit {
         used: Bytes,
         limit: Bytes,
     },
+    /// The agent stopped the attempt for taking too much of the node's disk.
+    OverScratch {
+        excess: ScratchExcess,
+    },
     /// Something outside the container ended the attempt. Only the coordinator knows whether that was
     /// its own order to stop.
     Interrupted {
@@ -80,6 +84,37 @@ pub enum Exit {
     AskedToRequeue,
     /// The coordinator gave up on hearing from the node.
     NodeLost,
+}
+
+/// How a task has taken too much of its node's disk.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum ScratchExcess {
+    /// The task used more than the scratch space that it had asked for.
+    Limit { used_bytes: Bytes, limit_bytes: Bytes },
+    /// The disk was nearly full, and this task was the furthest over its share.
+    Space { used_bytes: Bytes, share_bytes: Bytes },
+    /// The disk was nearly out of inodes, and this task was the furthest over its share of them.
+    Files { files: u64, share: u64 },
+}
+
+/// The text continues a sentence such as "stopped for".
+impl fmt::Display for ScratchExcess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Limit { used_bytes, limit_bytes } => {
+                write!(f, "using {used_bytes} of scratch space, when it asked for {limit_bytes}")
+            }
+            Self::Space { used_bytes, share_bytes } => write!(
+                f,
+                "using {used_bytes} of scratch space on a nearly full disk, when its share is {share_bytes}"
+            ),
+            Self::Files { files, share } => write!(
+                f,
+                "having {files} files in scratch space on a disk with few inodes left, when its share is {share}"
+            ),
+        }
+    }
 }
 
 /// How a node has failed a start.
@@ -141,6 +176,11 @@ pub enum Ending {
     OverGpuMemory {
         used_bytes: Bytes,
         limit_bytes: Bytes,
+    },
+    /// One of the job's tasks took too much of its node's disk.
+    OverScratch {
+        node: NodeName,
+        excess: ScratchExcess,
     },
     /// The job asked for `auto` memory and ran out, so it is requeued with more. No job ends with this.
     Outgrew {
@@ -243,6 +283,7 @@ impl Ending {
             Self::Exited { .. }
             | Self::OutOfMemory { .. }
             | Self::OverGpuMemory { .. }
+            | Self::OverScratch { .. }
             | Self::Outgrew { .. }
             | Self::GpuFault { .. }
             | Self::GpuError { .. }
@@ -275,6 +316,7 @@ impl Ending {
             | Self::BookingEnded { .. }
             | Self::OutputsLost { .. }
             | Self::OverGpuMemory { .. }
+            | Self::OverScratch { .. }
             | Self::Outgrew { .. }
             | Self::Idle { .. }
             | Self::Preempted => FaultDomain::Limit,
@@ -309,6 +351,7 @@ impl fmt::Display for Ending {
                 f,
                 "stopped for using {used_bytes} of GPU memory, when its share is {limit_bytes}"
             ),
+            Self::OverScratch { node, excess } => write!(f, "stopped on {node} for {excess}"),
             Self::Outgrew { resource, had_bytes, asks_bytes } => {
                 let what = if *resource == Resource::GpuMemory { "GPU memory" } else { "memory" };
                 write!(f, "outgrew its {had_bytes} of {what}, and now asks for {asks_bytes}")

@@ -58,6 +58,9 @@ pub struct Inventory {
     /// The memory that jobs may use, after the reserve for the host.
     #[serde(rename = "memory_bytes")]
     pub memory: Bytes,
+    /// The disk space that jobs may use: what is free or theirs already, less the reserve for remuda.
+    #[serde(rename = "scratch_bytes", default, skip_serializing_if = "Bytes::is_zero")]
+    pub scratch: Bytes,
     /// The part of `cpus` that processes outside remuda keep using.
     pub outside_cpus: Cpus,
     /// The part of `memory_bytes` that processes outside remuda keep using.

@@ -46,6 +46,8 @@ pub fn claim(directory: &Path) -> io::Result<()> {
 /// answer was lost, but the init then runs nothing, so [`ExitMarker::NeverStarted`] stays true.
 pub fn cancel_start(directory: &Path) -> io::Result<ExitMarker> {
     match fs::remove_file(directory.join(EXPECTED)) {
+        // A command that has run may have made a directory of that name.
+        Err(error) if error.kind() == io::ErrorKind::IsADirectory => Ok(ExitMarker::Unfinished),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => read(directory),
     }

@@ -226,7 +226,8 @@ impl Audit {
 
     async fn copy_submissions(&self, leader: &Handle) -> anyhow::Result<()> {
         let _copying = self.copying.lock().await;
-        let entries = leader.read(|cluster| cluster.registry().audited.clone()).await?;
+        let entries =
+            leader.for_background_work().read(|cluster| cluster.registry().audited.clone()).await?;
         let Some(&last_job) = entries.keys().next_back() else { return Ok(()) };
         let records = self.streams.to_records(entries.values())?;
         for record in records {

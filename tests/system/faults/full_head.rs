@@ -10,10 +10,7 @@ use crate::sandbox;
 fn status_and_jobs_answer_while_the_journal_cannot_be_written_and_it_recovers_by_itself() {
     let mut site = Site::new(sandbox(), &["head"]);
     let disk = site.sandbox.small_disk("head/var/lib/remuda/nats", "32m");
-    site.init("head", &[]);
-    let root = &site.hosts["head"].root;
-    let admit = ["user", "add", "alice"];
-    root.call(&admit).ok();
+    site.init("head", &["--group", "lab"]);
     let alice = site.user_on("head", "alice");
     let kept = alice.submit("--wait-for-nodes --name kept", "true");
 

@@ -12,4 +12,5 @@ pub mod mounts;
 pub mod networks;
 pub mod node_test;
 pub mod process_limits;
+pub mod scratch;
 pub mod usage;

@@ -1,6 +1,6 @@
 //! The life cycle of a container in Docker, and its statistics.
 
-use std::{collections::HashMap, pin::pin};
+use std::{collections::HashMap, path::PathBuf, pin::pin};
 
 use async_trait::async_trait;
 use bollard::{
@@ -27,7 +27,7 @@ use super::{
 };
 use crate::runtime::{
     ContainerExit, ContainerName, ContainerRuntime, ContainerSpec, ContainerStats, ContainerStatus,
-    Owner, RuntimeError,
+    ContainerStorage, Owner, RuntimeError,
 };
 
 #[async_trait]
@@ -135,6 +135,16 @@ impl Docker {
             sent_bytes: networks.and_then(|all| all.values().map(|one| one.tx_bytes).sum()),
             memory_used: memory_used(&sample),
         })
+    }
+}
+
+pub(super) fn storage(container: ContainerInspectResponse) -> ContainerStorage {
+    let layer = container.graph_driver.and_then(|mut driver| driver.data.remove("UpperDir"));
+    let mounts = container.mounts.into_iter().flatten();
+    let volumes = mounts.filter(|mount| mount.typ.as_deref() == Some("volume"));
+    ContainerStorage {
+        layer: layer.map(PathBuf::from),
+        volumes: volumes.filter_map(|volume| volume.source).map(PathBuf::from).collect(),
     }
 }
 

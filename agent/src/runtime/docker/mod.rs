@@ -38,8 +38,8 @@ use self::{
     security::Security,
 };
 use super::{
-    Capabilities, ContainerEngine, ContainerName, ContainerStats, Image, OnProgress, RuntimeError,
-    Tenant,
+    Capabilities, ContainerEngine, ContainerName, ContainerStats, ContainerStorage, Image,
+    OnProgress, RuntimeError, Tenant,
     trial::{Trial, TrialResult},
 };
 
@@ -197,6 +197,14 @@ impl ContainerEngine for Docker {
 
     async fn stats(&self, name: &ContainerName) -> Result<ContainerStats, RuntimeError> {
         Ok(self.within(SAMPLE_TIMEOUT, self.read_stats(name)).await?)
+    }
+
+    async fn container_storage(
+        &self,
+        name: &ContainerName,
+    ) -> Result<ContainerStorage, RuntimeError> {
+        let container = self.within(SAMPLE_TIMEOUT, self.inspect_container(&name.0)).await?;
+        Ok(container.map(containers::storage).unwrap_or_default())
     }
 
     async fn tenant(&self, container_id: &str, node: &NodeName) -> Result<Tenant, RuntimeError> {

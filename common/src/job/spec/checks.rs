@@ -51,6 +51,10 @@ pub fn check_memory(memory: Bytes) -> Result<Bytes, UserError> {
     within(memory, limits::MIN_MEMORY, limits::MEMORY, "a task's memory")
 }
 
+pub fn check_scratch(scratch: Bytes) -> Result<Bytes, UserError> {
+    within(scratch, limits::MIN_SCRATCH, limits::SCRATCH, "a task's scratch space")
+}
+
 pub fn check_time(limit: Seconds) -> Result<Seconds, UserError> {
     within(limit, Seconds(1), limits::TIME, "a time limit")
 }

@@ -166,6 +166,7 @@ fn add_role(rows: &mut Rows, spec: &JobSpec, role: &RoleSpec) {
         exclude,
         cpus,
         memory,
+        scratch,
         auto_memory,
         auto_gpu_memory,
         mounts,
@@ -211,6 +212,7 @@ fn add_role(rows: &mut Rows, spec: &JobSpec, role: &RoleSpec) {
     rows.add_list("after", after, ", ");
     rows.add_list("constraint", features, "&");
     rows.add_each("gpu memory", describe_size(*gpu_memory, *auto_gpu_memory));
+    rows.add_each("scratch", *scratch);
     rows.add_each("label", labels.iter().map(|(key, value)| format!("{key}={value}")));
     rows.add_list("hosts", hosts, ",");
     rows.add_list("exclude", exclude, ",");

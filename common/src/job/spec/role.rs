@@ -72,6 +72,10 @@ pub struct RoleSpec {
     /// The memory of each task. If null, the task gets its part of the node.
     #[serde(rename = "memory_bytes")]
     pub memory: Option<Bytes>,
+    /// The space that each task is given on its node's disk, and may not exceed. If null, the task may
+    /// use what is free.
+    #[serde(rename = "scratch_bytes", skip_serializing_if = "Option::is_none")]
+    pub scratch: Option<Bytes>,
     /// If true, memory is predicted from earlier runs, and raised if the task runs out.
     pub auto_memory: bool,
     /// If true, GPU memory is predicted from earlier runs, and raised if the task runs out.
@@ -116,6 +120,7 @@ impl Default for RoleSpec {
             exclude: BTreeSet::new(),
             cpus: None,
             memory: None,
+            scratch: None,
             auto_memory: false,
             auto_gpu_memory: false,
             prefers_empty_gpu: false,
@@ -133,6 +138,8 @@ pub struct Demand {
     pub gpu_memory: Option<Bytes>,
     pub cpus: Option<Cpus>,
     pub memory: Option<Bytes>,
+    /// Zero if the role states none.
+    pub scratch: Bytes,
     pub replicas: u32,
     pub max_replicas: u32,
     pub one_per_node: bool,
@@ -205,6 +212,7 @@ impl RoleSpec {
             gpu_memory: self.gpu_memory,
             cpus: self.cpus,
             memory: self.memory,
+            scratch: self.scratch.unwrap_or_default(),
             replicas: self.replicas,
             max_replicas: if self.elastic { self.replicas } else { self.replica_limit() },
             one_per_node: self.one_per_node,
@@ -273,6 +281,7 @@ impl RoleSpec {
         within(self.hosts.len().max(self.exclude.len()), 0, limits::HOSTS, "the number of hosts")?;
         self.cpus.map(check_cpus).transpose()?;
         self.memory.map(check_memory).transpose()?;
+        self.scratch.map(check_scratch).transpose()?;
         for (name, value) in &self.env {
             environment::check_stated(name, value)?;
         }

@@ -19,7 +19,7 @@ enum Takes {
 }
 
 /// The options that remuda acts on: the long name, the short name, and what follows.
-const HONOURED: [(&str, Option<char>, Takes); 38] = [
+const HONOURED: [(&str, Option<char>, Takes); 39] = [
     ("account", Some('A'), Value),
     ("array", Some('a'), Value),
     ("chdir", Some('D'), Value),
@@ -57,6 +57,7 @@ const HONOURED: [(&str, Option<char>, Takes); 38] = [
     ("signal", None, Value),
     ("tasks-per-node", None, Value),
     ("time", Some('t'), Value),
+    ("tmp", None, Value),
     ("workdir", None, Value),
 ];
 

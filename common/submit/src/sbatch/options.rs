@@ -128,6 +128,10 @@ impl DirectiveReader<'_> {
             "mem" => self.set_memory(Per::Node, value)?,
             "mem-per-cpu" => self.set_memory(Per::Cpu, value)?,
             "mem-per-gpu" => self.set_memory(Per::Gpu, value)?,
+            "tmp" => {
+                let size = values::size(value)?;
+                builder.role.scratch = (!size.is_zero()).then_some(size);
+            }
             "time" => builder.job.time_limit = values::time(value)?,
             "array" => tasks::ARRAY.set(builder, value)?,
             "dependency" => {

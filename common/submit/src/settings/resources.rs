@@ -10,7 +10,7 @@ use crate::values;
 
 pub const GROUP: Group = Group {
     heading: "Resources for each task",
-    settings: &[GPUS, GPU_MEMORY, CPUS, MEMORY, EXCLUSIVE],
+    settings: &[GPUS, GPU_MEMORY, CPUS, MEMORY, SCRATCH, EXCLUSIVE],
 };
 
 const GPUS: Setting = Setting {
@@ -94,6 +94,28 @@ builder.role.auto_memory = size.is_none();
 if let Some(batch) = &mut builder.job.slurm { batch.memory_per_cpu_bytes = None; batch.memory_per_gpu_bytes = None; }
 Ok(())
 },
+};
+
+const SCRATCH: Setting = Setting {
+    name: "scratch",
+    flag: Offer::As(
+        Flag::value(
+            "scratch",
+            "SIZE",
+            "Space on the node's disk to set aside, and to stay within. By default, what is free",
+        )
+        .allow_hyphen(),
+    ),
+    key: Key::Single,
+    field: Offer::As(Field::line("Scratch space", "200G")),
+    scope: Scope::Role(Accessor {
+        show: |role| show::size(role.scratch, false),
+        reset: |role| role.scratch = None,
+    }),
+    read: |builder, text| {
+        builder.role.scratch = Some(spec::check_scratch(text.trim().parse()?)?);
+        Ok(())
+    },
 };
 
 const EXCLUSIVE: Setting = Setting {

@@ -26,6 +26,7 @@ const SAMPLES: &[(&str, &str)] = &[
     ("gpu_memory", "20GiB"),
     ("cpus", "0.5"),
     ("memory", "auto"),
+    ("scratch", "200GiB"),
     ("exclusive", "yes"),
     ("replicas", "2..4"),
     ("nodes", "3"),

@@ -178,6 +178,7 @@ fn trimmed(demand: &Demand, node: &IndexedNode) -> Demand {
     fitting.gpu_memory = gpu_memory;
     fitting.cpus = demand.cpus.map(|cpus| cpus.min(node.idle.cpus));
     fitting.memory = demand.memory.map(|memory| memory.min(node.idle.memory));
+    fitting.scratch = demand.scratch.min(node.idle.scratch);
     fitting
 }
 
@@ -196,6 +197,7 @@ fn as_flags(demand: &Demand) -> String {
         demand.gpu_memory.map(|memory| size_flag("gpu-memory", memory)),
         demand.cpus.map(|cpus| format!("--cpus {cpus}")),
         demand.memory.map(|memory| size_flag("memory", memory)),
+        (!demand.scratch.is_zero()).then(|| size_flag("scratch", demand.scratch)),
     ];
     flags.into_iter().flatten().collect::<Vec<_>>().join(" ")
 }

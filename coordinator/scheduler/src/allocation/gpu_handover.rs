@@ -118,7 +118,9 @@ fn take_over(
     let Some(slot) = slots.and_then(|mut slots| slots.pop()) else { return Ok(None) };
 
     // Beside another handover, the node's ledger overstates what this one would get back.
-    let needs_more = slot.cpus > old.grant.cpus || slot.memory > old.grant.memory;
+    let needs_more = slot.cpus > old.grant.cpus
+        || slot.memory > old.grant.memory
+        || slot.scratch > old.grant.scratch;
     if needs_more && state.attempts_on(&node.name).any(|(_, other)| state.overlaps(other)) {
         return Ok(None);
     }

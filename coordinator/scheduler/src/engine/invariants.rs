@@ -50,6 +50,7 @@ impl Scheduler {
             (
                 room.cpus,
                 room.memory,
+                room.scratch,
                 room.tasks,
                 room.gpus.iter().map(|gpu| gpu.free).collect::<Vec<_>>(),
             )

@@ -130,6 +130,10 @@ fn smaller_demands(asked: &Demand, starts: impl Fn(&Demand) -> bool) -> Vec<Stri
     if let Some(demand) = less(asked.memory.unwrap_or(Bytes::gib(65_536)).0, gib, &set_memory) {
         flags.push(size_flag("memory", stated(demand.memory)));
     }
+    let set_scratch = |demand: &mut Demand, size| demand.scratch = Bytes(size);
+    if let Some(demand) = less(asked.scratch.0, gib, &set_scratch) {
+        flags.push(size_flag("scratch", demand.scratch));
+    }
 
     let mut anywhere = asked.clone();
     anywhere.labels.clear();

@@ -39,6 +39,7 @@ fn stop_for_exit(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> O
         Exit::OverGpuMemory { used, limit } => {
             Ending::OverGpuMemory { used_bytes: used, limit_bytes: limit }
         }
+        Exit::OverScratch { excess } => Ending::OverScratch { node, excess },
         // An elastic role can do without a task that it has added.
         Exit::NodeLost
         | Exit::Interrupted { .. }
@@ -100,6 +101,7 @@ fn is_own_result(exit: &Exit) -> bool {
         Exit::Finished { .. }
             | Exit::OutOfMemory { .. }
             | Exit::OverGpuMemory { .. }
+            | Exit::OverScratch { .. }
             | Exit::OutputsLost { .. }
     )
 }

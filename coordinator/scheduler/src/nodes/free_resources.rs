@@ -30,6 +30,7 @@ pub(crate) struct FreeGpu {
 pub(crate) struct FreeResources {
     pub cpus: Cpus,
     pub memory: Bytes,
+    pub scratch: Bytes,
     pub tasks: u32,
     /// In the order of the node's inventory.
     pub gpus: Vec<FreeGpu>,
@@ -44,6 +45,7 @@ pub(crate) struct Slot {
     pub share: GpuShare,
     pub cpus: Cpus,
     pub memory: Bytes,
+    pub scratch: Bytes,
 }
 
 impl FreeResources {
@@ -62,6 +64,7 @@ impl FreeResources {
         self.tasks > 0
             && self.cpus >= slot.cpus
             && self.memory >= slot.memory
+            && self.scratch >= slot.scratch
             && slot.gpus.iter().all(has)
     }
 
@@ -69,6 +72,7 @@ impl FreeResources {
     pub fn take(&mut self, slot: &Slot) {
         self.cpus -= slot.cpus;
         self.memory -= slot.memory;
+        self.scratch -= slot.scratch;
         self.tasks -= 1;
         for &gpu in &slot.gpus {
             self.gpus[gpu].free -= slot.share;
@@ -81,6 +85,7 @@ impl FreeResources {
         // A node may have shrunk below what it granted.
         let (cpus, memory) = inventory.usable();
         (self.cpus, self.memory) = (self.cpus.min(cpus), self.memory.min(memory));
+        self.scratch = inventory.scratch.min(self.scratch + grant.scratch);
         self.tasks = self.tasks.saturating_add(1);
         for (device, gpu) in self.gpus.iter_mut().zip(&inventory.gpus) {
             if gpu.unavailable_reason().is_none() && grant.gpus.contains(&gpu.uuid) {
@@ -94,6 +99,7 @@ impl FreeResources {
     pub fn withhold(&mut self, grant: &Grant, inventory: &Inventory) {
         self.cpus -= grant.cpus;
         self.memory -= grant.memory;
+        self.scratch -= grant.scratch;
         self.tasks = self.tasks.saturating_sub(1);
         for (device, gpu) in self
             .gpus
@@ -112,6 +118,7 @@ impl FreeResources {
         Self {
             cpus: self.cpus.min(other.cpus),
             memory: self.memory.min(other.memory),
+            scratch: self.scratch.min(other.scratch),
             tasks: self.tasks.min(other.tasks),
             gpus: gpus
                 .map(|(gpu, other)| FreeGpu { free: gpu.free.min(other.free), ..*gpu })
@@ -121,6 +128,7 @@ impl FreeResources {
 
     pub fn has_more_than(&self, other: &Self) -> bool {
         (self.cpus > other.cpus || self.memory > other.memory || self.tasks > other.tasks)
+            || self.scratch > other.scratch
             || self.gpus.iter().zip(&other.gpus).any(|(gpu, other)| gpu.free > other.free)
     }
 }

@@ -161,6 +161,7 @@ impl IndexedNode {
         let mut room = self.idle.clone();
         room.cpus -= ledger.cpus;
         room.memory -= ledger.memory;
+        room.scratch -= ledger.scratch;
         room.tasks = room.tasks.saturating_sub(ledger.attempts.len() as u32);
         for (gpu, described) in room.gpus.iter_mut().zip(&self.inventory.gpus) {
             gpu.free -= ledger.exact_share_of(described);
@@ -221,6 +222,7 @@ impl IndexedNode {
             gpu_memory: self.charge(slot).gpu_memory,
             score: self.score,
             follows: None,
+            scratch: slot.scratch,
             cpus: slot.cpus,
             memory: slot.memory,
         }
@@ -272,6 +274,7 @@ impl NodeIndex {
         let card_memory = gpus.first().and_then(|&gpu| self.nodes[node].inventory.gpus[gpu].memory);
         let Grant { role, cpus, memory, .. } = *grant;
         Some(Slot {
+            scratch: grant.scratch,
             role,
             node,
             gpus,
@@ -376,7 +379,8 @@ impl NodeIndex {
             FreeGpu { free, kind: self.kind_of(gpu), busy: 0 }
         });
         let (cpus, memory) = inventory.usable();
-        let idle = FreeResources { cpus, memory, tasks, gpus: gpus.collect() };
+        let idle =
+            FreeResources { cpus, memory, scratch: inventory.scratch, tasks, gpus: gpus.collect() };
         self.largest.gpus = self.largest.gpus.max(idle.gpus.len() as u64);
         self.largest.cpus = self.largest.cpus.max(idle.cpus);
         let next_rack = self.racks.len();
@@ -444,6 +448,7 @@ fn offer_the_same(old: &Inventory, new: &Inventory) -> bool {
     old.gpus == new.gpus
         && old.cpus == new.cpus
         && old.memory == new.memory
+        && old.scratch == new.scratch
         && old.usable() == new.usable()
         && old.labels == new.labels
         && old.cuda_version == new.cuda_version

@@ -35,6 +35,7 @@ pub(crate) enum Shortage {
     Cpus,
     Memory,
     KeptForGpus,
+    Scratch,
     Tasks,
     NotIdle,
 }
@@ -200,9 +201,11 @@ impl ResolvedRequest {
             devices => at_least_one((self.gpu_slots(room) / devices).into(), Shortage::Gpus)?,
         };
         let by_size = self.slots_by_size(node, room)?;
+        let by_scratch = room.scratch.0.checked_div(self.demand.scratch.0).unwrap_or(u64::MAX);
+        let by_scratch = at_least_one(by_scratch, Shortage::Scratch)?;
         let by_tasks = at_least_one(room.tasks.into(), Shortage::Tasks)?;
         let by_tasks = if *one_per_node { 1 } else { by_tasks.min(limits::TASKS) };
-        Ok(by_gpus.min(by_size).min(by_tasks) as u32)
+        Ok(by_gpus.min(by_size).min(by_scratch).min(by_tasks) as u32)
     }
 
     /// How many tasks the node could hold if it were idle and healthy.
@@ -215,6 +218,10 @@ impl ResolvedRequest {
             Shortage::Memory => {
                 FitError::TooLittleMemory { wanted_bytes, total_bytes: room.memory }
             }
+            Shortage::Scratch => FitError::TooLittleScratch {
+                wanted_bytes: self.demand.scratch,
+                total_bytes: room.scratch,
+            },
             other => self.refusal(other, node, &room),
         })
     }
@@ -302,6 +309,10 @@ impl ResolvedRequest {
                 let (cpus, memory_bytes) = node.kept_for_gpus(room);
                 FitError::KeptForGpus { cpus, memory_bytes }
             }
+            Shortage::Scratch => FitError::ScratchBusy {
+                wanted_bytes: self.demand.scratch,
+                free_bytes: room.scratch,
+            },
             Shortage::Tasks => FitError::TooManyTasks { most: node.idle.tasks as usize },
         }
     }

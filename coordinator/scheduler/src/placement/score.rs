@@ -137,18 +137,19 @@ impl<'a> Scorer<'a> {
         let node = &self.index.nodes[position];
         // Pricing the node leaves the best GPUs in `self.chosen`.
         self.cost(request, node, room);
+        let scratch = request.demand.scratch;
         let (cpus, memory) = request.size_in(node, room);
         if request.scope.whole_nodes {
             let gpus: Vec<usize> = (0..room.gpus.len())
                 .filter(|&gpu| room.gpus[gpu].free == GpuShare::WHOLE)
                 .collect();
             let share = if gpus.is_empty() { GpuShare::NONE } else { GpuShare::WHOLE };
-            return Slot { role, node: position, gpus, share, cpus, memory };
+            return Slot { role, node: position, gpus, share, cpus, memory, scratch };
         }
         let mut gpus = self.chosen.clone();
         gpus.sort_unstable();
         let share = gpus.first().map_or(GpuShare::NONE, |&gpu| request.shares[room.gpus[gpu].kind]);
-        Slot { role, node: position, gpus, share, cpus, memory }
+        Slot { role, node: position, gpus, share, cpus, memory, scratch }
     }
 
     /// The cost of one task on its best GPUs of this node. `room` must have a slot for the task.

@@ -53,6 +53,9 @@ pub struct Grant {
     pub gpu_memory: Bytes,
     pub cpus: Cpus,
     pub memory: Bytes,
+    /// The disk space that the role has asked for, if any.
+    #[serde(default, skip_serializing_if = "Bytes::is_zero")]
+    pub scratch: Bytes,
     /// What the node scored when it was chosen.
     #[serde(with = "crate::state::serde_compact")]
     pub score: ScoreParts,

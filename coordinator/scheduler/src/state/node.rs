@@ -161,11 +161,18 @@ pub(crate) struct Ledger {
     pub gpus: BTreeMap<GpuUuid, BTreeMap<AttemptId, GrantedShare>>,
     pub cpus: Cpus,
     pub memory: Bytes,
+    pub scratch: Bytes,
 }
 
 impl Ledger {
     pub const fn new() -> Self {
-        Self { attempts: BTreeSet::new(), gpus: BTreeMap::new(), cpus: Cpus(0), memory: Bytes(0) }
+        Self {
+            attempts: BTreeSet::new(),
+            gpus: BTreeMap::new(),
+            cpus: Cpus(0),
+            memory: Bytes(0),
+            scratch: Bytes(0),
+        }
     }
 
     fn shares_of(&self, gpu: &GpuUuid) -> impl Iterator<Item = &GrantedShare> {
@@ -191,6 +198,7 @@ impl Ledger {
         }
         self.cpus += attempt.grant.cpus;
         self.memory += attempt.grant.memory;
+        self.scratch += attempt.grant.scratch;
     }
 
     pub fn remove(&mut self, attempt: &Attempt) {
@@ -201,5 +209,6 @@ impl Ledger {
         });
         self.cpus -= attempt.grant.cpus;
         self.memory -= attempt.grant.memory;
+        self.scratch -= attempt.grant.scratch;
     }
 }

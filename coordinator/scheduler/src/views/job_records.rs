@@ -107,7 +107,12 @@ impl Job {
             (Some(Exit::SUCCESS), _) => JobState::Succeeded,
             (_, Some(Stop::Retry { .. })) if self.is_array() => self.unplaced_task_state(),
             (
-                Some(Exit::Finished { .. } | Exit::OutOfMemory { .. } | Exit::OverGpuMemory { .. }),
+                Some(
+                    Exit::Finished { .. }
+                    | Exit::OutOfMemory { .. }
+                    | Exit::OverGpuMemory { .. }
+                    | Exit::OverScratch { .. },
+                ),
                 _,
             ) => JobState::Failed,
             (_, Some(Stop::NextStage | Stop::End(Ending::SUCCESS))) => {

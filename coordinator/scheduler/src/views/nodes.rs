@@ -166,6 +166,8 @@ pub(crate) fn node_view(view: &StatusView<'_>, node: NodeSnapshot<'_>) -> NodeVi
         cpus_free: cpus - node.ledger.cpus,
         memory_total_bytes: inventory.memory,
         memory_free_bytes: memory - node.ledger.memory,
+        scratch_total_bytes: inventory.scratch,
+        scratch_free_bytes: inventory.scratch - node.ledger.scratch,
         outside_cpus: inventory.outside_cpus,
         outside_memory_bytes: inventory.outside_memory_bytes,
         fake: inventory.fake,

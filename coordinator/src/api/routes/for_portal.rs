@@ -76,6 +76,7 @@ fn outcome(attempt: &Attempt) -> String {
         &Some(Exit::Finished { code, signal }) => Ending::Exited { code, signal }.to_string(),
         Some(Exit::OutOfMemory { .. }) => "ran out of memory".to_owned(),
         Some(Exit::OverGpuMemory { .. }) => "took more than its part of a GPU".to_owned(),
+        Some(Exit::OverScratch { excess }) => format!("stopped for {excess}"),
         Some(Exit::Interrupted { .. }) => "stopped".to_owned(),
         Some(Exit::AskedToRequeue) => "asked to be requeued".to_owned(),
         Some(Exit::NodeLost) => "lost with its node".to_owned(),

@@ -257,3 +257,24 @@ fn a_mig_slice_goes_to_who_names_its_profile_and_to_others_only_for_want_of_a_ca
     });
     assert_eq!(held, ["a-2", "", "a-0", "a-1"]);
 }
+
+#[test]
+fn stated_scratch_is_placed_by_and_unstated_scratch_waits_for_nothing() {
+    let mut cluster = Scenario::with_gpus(&[4]);
+    let mut inventory = inventory_of("a", "NVIDIA A100", 4);
+    inventory.scratch = Bytes::gib(300);
+    cluster.describe("a", inventory);
+    let asking = |gib| job(RoleSpec { scratch: Some(Bytes::gib(gib)), ..tasks(1, 1) });
+    let refusal = cluster.try_submit(asking(400), false).unwrap_err().to_string();
+    assert!(refusal.contains("has 300 GiB of scratch space, of 400 GiB wanted"), "{refusal}");
+
+    let first = cluster.run(asking(300));
+    let unstated = cluster.submit(gpus(1));
+    let second = cluster.submit(asking(200));
+    cluster.restart();
+    assert_eq!([cluster.state(unstated), cluster.state(second)], [Starting, Pending]);
+    let reason = cluster.reason(second);
+    assert!(reason.contains("of scratch space free, of 200 GiB wanted"), "{reason}");
+    cluster.exit(first, Exit::SUCCESS);
+    assert_eq!(cluster.state(second), Starting);
+}

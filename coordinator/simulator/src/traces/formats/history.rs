@@ -62,6 +62,7 @@ fn simulated_node(node: &NodeView, all_gpus: &[GpuView]) -> Node {
     let inventory = Inventory {
         cpus: node.cpus_total,
         memory: node.memory_total_bytes,
+        scratch: node.scratch_total_bytes,
         labels: node.labels.clone(),
         gpus,
         ..Inventory::default()
