@@ -24,8 +24,8 @@ mod server_files;
 pub(crate) mod standby;
 mod standby_cache;
 mod status;
-mod takeover_time;
 mod store_watchdog;
+mod takeover_time;
 
 pub(crate) use self::{
     endpoints::Endpoints,

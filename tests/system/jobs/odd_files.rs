@@ -51,9 +51,7 @@ fn a_path_that_cannot_be_packed_or_written_costs_no_other_file() {
          /usr/bin/python3 -c 'open(bytes([255] * 120), \"w\").write(\"odd\")'",
         nest("out", 2500)
     );
-    let printed = alice.run("--outputs out", &script);
-    assert_has!(printed.stderr, "a path has 4096 bytes or more");
-    printed.ok();
+    let of_run = alice.run("--outputs out", &script);
 
     alice.write("got/out/blocked", "mine");
     let printed = alice.call(&["fetch", "1", "got"]).fails_with(1);
@@ -61,6 +59,8 @@ fn a_path_that_cannot_be_packed_or_written_costs_no_other_file() {
     assert_eq!(["got/out/top", "got/out/z"].map(|name| alice.read(name)), ["top", "z\n"]);
     assert_eq!(fs::read(alice.directory.join("got/out").join(odd_name)).unwrap(), b"odd");
     assert!(alice.directory.join("got/out").join("d/".repeat(1900)).is_dir());
+    assert_has!(of_run.stderr, "a path has 4096 bytes or more");
+    of_run.ok();
     alice.other("rm", &["-rf", "got"]).finish().ok();
 }
 
