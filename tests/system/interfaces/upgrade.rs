@@ -80,12 +80,12 @@ impl Answers {
 
 /// Leaves one of each kind of thing that is stored. Jobs 1 to 3 have finished, and job 4 is held.
 fn fill(root: &Cli, alice: &Cli) {
+    let policy = "access.users = ['@lab']\nclasses.default = {}\nclasses.vision.weight = 200\nclasses.booked.policy = 'reserve'";
+    root.call_with_input(&words("policy apply -"), policy).ok();
     for line in [
         "user add ci --service --uid 990",
         "token create --monitor",
-        "policy set classes.vision.weight 200",
         "node label gpu01 rack=r1",
-        "policy set classes.booked.policy reserve",
         "reserve create --nodes 1 --start 30d --time 1h --guests alice",
     ] {
         root.call(&words(line)).ok();
