@@ -80,7 +80,7 @@ impl History {
                 || sequence >= saved.sequence + MAX_UNSAVED_RECORDS
         });
         if is_due {
-            self.save_totals(clock.now()).await?;
+            self.save_totals(clock, retention).await?;
             while self.prune_some(clock.cutoff(retention)).await? {}
             *saved = Some(Saved { at: Instant::now(), sequence });
         }
@@ -88,7 +88,9 @@ impl History {
     }
 
     /// Appends a batch for all the usage that is in the index and in no batch.
-    pub async fn save_totals(&self, now: Timestamp) -> anyhow::Result<()> {
+    pub async fn save_totals(&self, clock: Clock, retention: Seconds) -> anyhow::Result<()> {
+        // Standbys prune by a batch's time, so it leaves out the time in which nothing has aged.
+        let now = clock.cutoff(retention) + retention;
         loop {
             // The lock is taken for each batch, so that a long backlog does not hold up the archiver.
             let _archiving = self.pause_archiving().await;

@@ -92,7 +92,8 @@ impl LiveBackup {
         // A backup has its own connection, so that no heartbeat waits behind it.
         let bus = Bus::connect(&self.login, Traffic::Monitoring).await?;
         // The index may have usage that the history's stream has dropped.
-        bus.retry_during_election(|| self.history.save_totals(self.clock.now())).await?;
+        let retention = self.config.limits.history_retention;
+        bus.retry_during_election(|| self.history.save_totals(self.clock, retention)).await?;
         // Without the pause, a job could be in neither the state nor the history, or the history
         // could be ahead of the state.
         let pause = self.history.pause_archiving().await;
