@@ -16,6 +16,7 @@ use crate::{
     slurm::REQUEUE_SIGNAL,
     stopping::Stopper,
     system::{self, SIGCHLD, SIGHUP, SIGKILL, SIGPIPE, SIGTERM, Signal},
+    threads::in_background,
 };
 
 /// The time from SIGTERM to SIGKILL after `scontrol requeue`. It is Slurm's default.
@@ -114,10 +115,14 @@ impl Supervisor<'_> {
         self.is_requeued = true;
         system::broadcast(SIGTERM);
         // The agent knows nothing of this stop, so the init must enforce the grace period itself.
-        thread::spawn(|| {
+        let timer = in_background(|| {
             thread::sleep(REQUEUE_GRACE);
             system::broadcast(SIGKILL);
         });
+        // A job at its limit on processes leaves no room for the timer, and so gets no grace period.
+        if timer.is_err() {
+            system::broadcast(SIGKILL);
+        }
     }
 
     fn stop(&self, signal: i32) {

@@ -102,6 +102,8 @@ impl SystemDisk {
 impl Drop for SystemDisk {
     fn drop(&mut self) {
         umount2(self.0.path(), MntFlags::MNT_DETACH).unwrap();
+        // The directory is busy while another test's job starts, with /opt pinned.
+        until("the mount point is removed", || fs::remove_dir(self.0.path()).is_ok());
     }
 }
 
