@@ -140,7 +140,7 @@ fn a_job_neither_starts_nor_restarts_while_its_user_has_no_access() {
     let mut cluster = Scenario::under("", &[1, 1]);
     let running = cluster.run(gpus(1));
     let other = cluster.run(limited(gpus(1), 100));
-    let waiting = cluster.run(gpus(1));
+    let waiting = cluster.submit(gpus(1));
     let set_access = |cluster: &mut Scenario, has_access| {
         for job in [running, waiting] {
             cluster.scheduler.set_owner_access(cluster.now, job, has_access);
@@ -157,6 +157,7 @@ fn a_job_neither_starts_nor_restarts_while_its_user_has_no_access() {
     cluster.scheduler.remove_node(cluster.now, &node);
     cluster.run_for(200);
     assert_eq!(cluster.state(running), Pending);
+    cluster.cancel(waiting);
     set_access(&mut cluster, true);
     cluster.run_for(10);
     assert_eq!(cluster.state(running), Running);
