@@ -137,8 +137,10 @@ fn one_user_cannot_fill_the_queue_for_the_others() {
 
     // A retry is a new job, and an ended job gives its space back.
     let alice = &cluster.alice;
-    alice.call(&["cancel", "1"]).ok();
+    alice.call(&["cancel", "1", "2"]).ok();
     until("alice has room again", || submit("alice").0 == 200);
-    let refused = alice.call(&["retry", "1"]);
-    assert_has!(refused.stderr, "alice's share of the queue is full");
+    until("a retry is refused", || {
+        submit("alice");
+        alice.call(&["retry", "1"]).stderr.contains("alice's share of the queue is full")
+    });
 }

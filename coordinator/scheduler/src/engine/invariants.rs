@@ -43,6 +43,10 @@ impl Scheduler {
         let queued: Vec<JobId> = self.queue.entries().map(|entry| entry.job()).collect();
         let waiting = self.state.jobs_after(JobId::NONE).filter(|job| job.is_waiting());
         assert_eq!(queued, waiting.map(|job| job.id).collect::<Vec<_>>());
+        for reservation in self.backfill.reservations() {
+            let current = self.queue.entry(reservation.job()).map(|entry| entry.shape_class);
+            assert_eq!(current, Some(reservation.entry.shape_class), "a reservation is stale");
+        }
     }
 
     fn check_nodes(&self, fresh: &Self) {

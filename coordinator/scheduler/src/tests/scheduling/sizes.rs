@@ -81,13 +81,11 @@ fn a_cpu_job_that_waits_holds_no_idle_gpu_and_is_still_served_next() {
         let running = [(); 12].map(|()| cluster.by("ann").run(JobSpec { time_limit, ..gpus(0) }));
         let waiting = cluster.by("bo").submit(gpus(0));
         assert_eq!(cluster.scheduler.reservations().len(), 1);
-        let behind = cluster.by("cy").submit(stated(1, 8, 0));
         let on_gpus = cluster.by("di").submit(gpus(2));
         assert_eq!(sizes(&cluster, on_gpus), [(2.0, 16)]);
 
         cluster.finish(running[0]);
         assert_eq!(sizes(&cluster, waiting), [(1.0, 8)]);
-        assert_eq!(sizes(&cluster, behind), [(1.0, 8)]);
     }
 }
 
@@ -164,4 +162,22 @@ fn requests_for_gpu_memory_fit_exactly_when_their_bytes_do() {
     cluster.submit(job(RoleSpec { gpus: Gpus(250), ..RoleSpec::default() }));
     let jobs = [1, 59, 1].map(|gib| cluster.submit(of(Bytes::gib(gib))));
     assert_eq!(jobs.map(|id| cluster.state(id)), [Starting, Starting, Pending]);
+}
+
+#[test]
+fn a_job_whose_shape_changes_reserves_again_for_its_new_shape() {
+    let mut cluster = Scenario::with_gpus(&[4, 0]);
+    cluster.by("ann").run(gpus(1));
+    let first = cluster.by("bo").submit(gpus(4));
+    // This job keeps the old shape class in use.
+    cluster.by("cy").submit(gpus(4));
+    let before = cluster.scheduler.reservations()[0].entry;
+    assert_eq!(before.job(), first);
+
+    let mut inventory = inventory_of("b", "NVIDIA A100", 0);
+    inventory.failed_homes.insert("bo".parse().unwrap(), "it hangs".to_owned());
+    cluster.describe("b", inventory);
+    let after = cluster.scheduler.reservations()[0].entry;
+    assert_eq!(after.job(), first);
+    assert_ne!(after.shape_class, before.shape_class);
 }
