@@ -147,7 +147,8 @@ table!(Health {
 table!(Packing { values: [by_use, under_percent, overlap] });
 table!(Idle { values: [warn_after, stop_after, below_percent] });
 table!(
-    Brakes { values: [always, initial_cap, prove_after, doubling, predict, fudge] },
+    // `always` comes last, because setting an earlier key can turn it on.
+    Brakes { values: [initial_cap, prove_after, doubling, predict, fudge, always] },
     on_stated: Brakes::apply_if_turned_on
 );
 table!(Resources { values: [gpus, gpu_memory, cpus, memory] });
