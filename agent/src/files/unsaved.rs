@@ -21,7 +21,11 @@ use remuda_common::{
         ids::{AttemptId, UserName},
         units::Bytes,
     },
-    job::{bundle::Bundle, ending::NextTry, files::InnerPath},
+    job::{
+        bundle::Bundle,
+        ending::{NextTry, ScratchExcess},
+        files::InnerPath,
+    },
     protocol::agent::{KeptReport, KeptVerdict},
 };
 use serde::{Deserialize, Serialize};
@@ -87,9 +91,31 @@ impl Record {
 fn records(directory: &Path) -> io::Result<Vec<(PathBuf, Record)>> {
     let mut records = Vec::new();
     for (_, kept) in entries_by_age(directory)? {
-        records.extend(Record::load(&kept)?.map(|record| (kept, record)));
+        // An admin who copies results for a user may leave an archive here.
+        if kept.is_dir() {
+            records.extend(Record::load(&kept)?.map(|record| (kept, record)));
+        }
     }
     Ok(records)
+}
+
+/// What a workspace takes of its disk.
+#[derive(Default, Clone, Copy)]
+struct Usage {
+    size: Bytes,
+    files: u64,
+}
+
+impl Usage {
+    /// Whether the workspace alone is over the share for which its task was stopped. Otherwise the
+    /// excess was elsewhere, such as in /tmp, and is freed anyway.
+    fn is_over_share(self, excess: &ScratchExcess) -> bool {
+        match *excess {
+            ScratchExcess::Limit { .. } => false,
+            ScratchExcess::Space { share_bytes, .. } => self.size > share_bytes,
+            ScratchExcess::Files { share, .. } => self.files > share,
+        }
+    }
 }
 
 /// Has an attempt's workspace kept when the attempt's other files are removed.
@@ -100,18 +126,30 @@ pub(super) async fn set_aside(
     checkpoint: Whereabouts,
 ) -> io::Result<()> {
     let measured = results.read(|_, _| {
-        let mut size = Bytes(0);
-        visit(&[InnerPath::default()], &[], |_, status| size += status.on_disk).map(|()| size)
+        let mut usage = Usage::default();
+        visit(&[InnerPath::default()], &[], |_, status| {
+            usage.size += status.on_disk;
+            usage.files += 1;
+        })?;
+        Ok(usage)
     });
-    let size = measured.await.unwrap_or_else(|error| {
+    let usage = measured.await.unwrap_or_else(|error| {
         tracing::warn!(attempt = %directory.id, "cannot measure its workspace: {error}");
-        Bytes(0)
+        Usage::default()
     });
+    let size = usage.size;
     let plan = Plan::clone(&results.plan);
     let record =
         serde_json::to_vec(&Record { attempt: directory.id, plan, size, outputs, checkpoint })?;
     let directory = directory.clone();
-    off_thread(move || directory.mark_unsaved(&record)).await
+    off_thread(move || {
+        // Keeping what has filled the disk would stop the node's other tasks next.
+        if directory.disk_excess().is_some_and(|excess| usage.is_over_share(&excess)) {
+            return Err(io::Error::other("the workspace has filled the disk"));
+        }
+        directory.mark_unsaved(&record)
+    })
+    .await
 }
 
 /// Fails if a user's kept workspaces take more than their share of this node's disk.

@@ -187,11 +187,6 @@ impl AttemptDirectory {
 
     /// Makes [`Self::clear`] move the workspace to `unsaved`, and not delete it. `record` goes with it.
     pub fn mark_unsaved(&self, record: &[u8]) -> io::Result<()> {
-        // Keeping what has filled the disk would stop the node's other tasks next.
-        if let Some(ScratchExcess::Space { .. } | ScratchExcess::Files { .. }) = self.disk_excess()
-        {
-            return Err(io::Error::other("the task has filled the disk"));
-        }
         let mut file = File::create(self.scratch(UNSAVED))?;
         // On a full disk, the empty file is enough to keep the workspace.
         if let Err(error) = file.write_all(record).and_then(|()| file.sync_all()) {
@@ -296,8 +291,10 @@ impl AttemptDirectory {
         remove_tree(&self.root.join("scratch"))
     }
 
-    /// Removes what [`Self::clear`] has left.
+    /// Removes the attempt's log too.
     pub fn remove(&self) -> io::Result<()> {
+        // If an earlier clearing has failed, a workspace that must be kept is still in here.
+        self.clear()?;
         remove_tree(&self.root)
     }
 }

@@ -64,10 +64,7 @@ impl Charts {
             sleep(INTERVAL).await;
             let now = clock.now();
             let saved = if records > MAX_EXTRA_RECORDS + 2 * records_for_all {
-                self.save_all(&leader).await.map(|count| {
-                    records_for_all = count;
-                    count
-                })
+                self.save_all(&leader).await.inspect(|count| records_for_all = *count)
             } else {
                 self.save(&leader, since).await.map(|count| records + count)
             };

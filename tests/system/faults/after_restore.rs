@@ -1,11 +1,12 @@
 //! A backup has jobs that have run since, and access that has been taken away since. After a restore,
 //! neither may take effect before an admin has reviewed it.
 
-use std::fs;
+use std::{fs, time::SystemTime};
 
+use remuda_common::base::{time::Timestamp, units::Seconds};
 use remuda_harness::{RECOVERY_KEY, Site, assert_has, until};
 
-use crate::{SMALL, sandbox};
+use crate::{SMALL, admin::install::with_clock, sandbox};
 
 /// A head and one node with one GPU. alice is a user.
 fn site() -> Site {
@@ -107,4 +108,23 @@ fn restored_admins_tokens_and_nodes_can_do_nothing_until_they_are_confirmed() {
     alice.call(&["wait", &job]).ok();
     assert_has!(bob.call(&add_an_admin).fails_with(2), "revoked");
     assert_has!(root.call(&["audit"]).ok(), "confirm a restore");
+}
+
+#[test]
+fn an_old_backup_is_restored_with_none_of_its_nodes_left() {
+    let mut site = site();
+    site.host("head").set_limits("coordinator", "suspect_after = '3s'\nlost_after = '6s'");
+    site.hosts["head"].until_serving();
+    back_up(&site);
+    site.host("gpu01").kill("agent");
+    let date = site.sandbox.write("head.date", "+3d");
+    let head = site.host("head");
+    head.root = with_clock(&head.root, &date);
+
+    lose_the_head_and_restore(&mut site);
+    let root = site.hosts["head"].root.clone();
+    root.until_node("state", "suspect");
+    let expiry = root.json(&["token", "create"])["expires_at"].take();
+    let in_three_days = Timestamp::from(SystemTime::now()) + Seconds::days(3);
+    assert!(serde_json::from_value::<Timestamp>(expiry).unwrap() > in_three_days);
 }

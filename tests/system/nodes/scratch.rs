@@ -58,6 +58,24 @@ fn a_task_that_fills_the_disk_is_stopped_and_named_and_its_neighbour_goes_on() {
 }
 
 #[test]
+fn a_task_that_fills_the_disk_elsewhere_keeps_the_results_that_the_store_refuses() {
+    let sandbox = sandbox();
+    ext4_disk(&sandbox);
+    let agent_limits = "least_free_disk = '1M'";
+    let store = "quota = '1M'".to_owned();
+    let cluster = Cluster::start(sandbox, Setup { agent_limits, store, ..Setup::with_gpus(&[0]) });
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    // A file that an admin has left among the kept workspaces is in nobody's way.
+    fs::write(cluster.agent_state("a").join("unsaved/copy.tar"), "").unwrap();
+    let script = "head -c 2000000 /dev/urandom > model; cat /dev/zero > /tmp/all; sleep 30";
+    let job = alice.submit(&format!("{SMALL} --outputs model"), script);
+    assert_has!(alice.call(&["wait", &job]).stderr, "on a nearly full disk");
+    let kept = cluster.agent_state("a").join("unsaved/1-0/workspace/model");
+    until("the node has set the workspace aside", || kept.exists());
+    assert_eq!(kept.metadata().unwrap().len(), 2_000_000);
+}
+
+#[test]
 fn a_task_may_use_a_disk_that_nobody_needs_until_another_has_asked_for_it() {
     let sandbox = sandbox();
     sandbox.small_disk("shared/state-a", "200m");

@@ -50,7 +50,7 @@ fn links_are_not_followed_and_holes_and_second_names_take_no_space() {
     fs::hard_link(tree.join("first"), tree.join("closed/second")).unwrap();
     assert!(usage_of(&tree).bytes.0 < 3 << 19);
 
-    fs::set_permissions(tree.join("closed"), Permissions::from_mode(0)).unwrap();
+    fs::set_permissions(tree.join("closed"), Permissions::from_mode(0o0)).unwrap();
     remove(&tree).unwrap();
     assert!(!tree.exists() && outer.path().join("kept").exists());
     remove(&tree).unwrap();

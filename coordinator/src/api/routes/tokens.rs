@@ -77,7 +77,11 @@ pub(crate) async fn create(
     let mut expiry = if owner.is_some_and(|owner| owner.kind != AccountKind::Service) {
         Expiry::for_person(created_at, ttl, &services.config.limits)?
     } else {
-        Expiry::for_program(created_at, ttl, kind)?
+        // After a restore, the cluster's time is the backup's until a node confirms the date. A join
+        // token must be valid by the date, or no node could join to confirm it.
+        let valid_from =
+            if services.clock.is_held_back() { services.clock.latest() } else { created_at };
+        Expiry::for_program(valid_from, ttl, kind)?
     };
     let mut inherited_sponsors = BTreeSet::new();
     if let Some(hash) = &caller.token {

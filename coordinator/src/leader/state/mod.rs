@@ -146,7 +146,9 @@ impl Cluster {
         {
             let nodes = scheduler.nodes().into_iter().filter(|node| node.state != NodeState::Lost);
             let awaited = nodes.map(|node| node.name).collect();
-            settling = Some(Settling { until: went_back_at + limits.lost_after, awaited });
+            // After a restore, the cluster's time is still the backup's until nodes confirm the date.
+            let until = went_back_at.min(now) + limits.lost_after;
+            settling = Some(Settling { until, awaited });
         }
         let mut queue = QueueSize::default();
         for job in scheduler.state().jobs_after(JobId::NONE) {

@@ -272,6 +272,7 @@ fn stated_scratch_is_placed_by_and_unstated_scratch_waits_for_nothing() {
     let unstated = cluster.submit(gpus(1));
     let second = cluster.submit(asking(200));
     cluster.restart();
+    cluster.advance_by(1);
     assert_eq!([cluster.state(unstated), cluster.state(second)], [Starting, Pending]);
     let reason = cluster.reason(second);
     assert!(reason.contains("of scratch space free, of 200 GiB wanted"), "{reason}");

@@ -17,7 +17,7 @@ use remuda_common::{
     auth::users::AccessRole,
     base::{
         error::{ErrorCode, UserError},
-        ids::{IdempotencyKey, JobId},
+        ids::{IdempotencyKey, JobId, UserName},
         limits,
         time::Timestamp,
         units::Bytes,
@@ -104,18 +104,31 @@ async fn is_cluster_machine(services: &Services, hostname: String) -> Result<boo
     Ok(is_node.await?)
 }
 
-/// Checks that each job whose outputs this job takes is the same user's, and collects outputs.
+/// Fails if a job was submitted by someone who had this name before its present user.
+fn require_current_owner(
+    services: &Services,
+    user: &UserName,
+    job: JobId,
+) -> Result<(), UserError> {
+    if services.leader.accounts().is_current_owner(user, job) {
+        return Ok(());
+    }
+    let message = format!("job {job} is of an earlier user named {user}");
+    Err(UserError::new(message).code(ErrorCode::Forbidden))
+}
+
+/// Checks that each job whose outputs or checkpoint this job takes is the same user's.
 async fn require_source_jobs(services: &Services, accepted: &Accepted) -> Result<(), ApiError> {
+    if let Some(retried) = accepted.spec.retry_of {
+        require_current_owner(services, &accepted.user.name, retried)?;
+    }
     for source in accepted.spec.files.source_jobs() {
         let other = accepted_job(services, source).await?;
         if other.user.name != accepted.user.name {
             let message = format!("job {source} is {}'s, and so are its outputs", other.user.name);
             return Err(UserError::new(message).code(ErrorCode::Forbidden).into());
         }
-        if !services.leader.accounts().is_current_owner(&other.user.name, source) {
-            let message = format!("job {source} is of an earlier user named {}", other.user.name);
-            return Err(UserError::new(message).code(ErrorCode::Forbidden).into());
-        }
+        require_current_owner(services, &other.user.name, source)?;
         if !other.spec.files.collects_outputs(&other.spec.roles) {
             let error = UserError::new(format!("job {source} declares no outputs to take"));
             return Err(error.hint("give that job `--outputs PATH`").into());
