@@ -281,10 +281,11 @@ fn a_damaged_replica_of_the_journal_is_passed_over_for_an_intact_one(sandbox: Sa
 fn start_mute_once(cluster: &mut ThreeHeads, head: &str) {
     let directory = cluster.site.sandbox.directory("mute");
     let path = std::env::var("PATH").unwrap();
-    // A server with JetStream switched off sends no Raft messages.
+    // A server that is in no cluster sends no Raft messages.
+    let without_cluster = "import json, sys; c = json.load(sys.stdin); del c['cluster']; print(json.dumps(c, indent=1))";
     let mute_once = format!(
         r#"#!/bin/sh
-[ "$1" = --config ] && mkdir "$0.used" && sed 's/"max_file_store"/"enabled": false, &/' "$2" > "$0.conf" && set -- "$1" "$0.conf"
+[ "$1" = --config ] && mkdir "$0.used" && /usr/bin/python3 -c "{without_cluster}" < "$2" > "$0.conf" && set -- "$1" "$0.conf"
 PATH='{path}' exec nats-server "$@""#
     );
     let script = cluster.site.sandbox.write("mute/nats-server", mute_once);
