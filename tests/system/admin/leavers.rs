@@ -175,7 +175,8 @@ fn a_reused_name_inherits_nothing() {
     assert_has!(new.run("--input job:1", "true").fails_with(2), "an earlier user named alice");
     // A job that claims to be a retry would get the earlier job's checkpoint.
     let token = format!("Bearer {}", new.call(&["token", "create", "--user"]).ok().trim());
-    let retry = json!({ "job": { "retry_of": 1, "roles": [{ "command": ["true"] }] } });
+    let job = json!({ "name": "n", "retry_of": 1, "roles": [{ "command": ["true"] }] });
+    let retry = json!({ "job": job });
     let (_, refusal) = cluster.rest("/api/v1/jobs", &[("authorization", &token)], Some(&retry));
     assert_has!(refusal, "an earlier user named alice");
     cluster.admin.call(&["retry", "1"]).fails_with(2);

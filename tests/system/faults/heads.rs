@@ -282,7 +282,7 @@ fn start_mute_once(cluster: &mut ThreeHeads, head: &str) {
     let directory = cluster.site.sandbox.directory("mute");
     let path = std::env::var("PATH").unwrap();
     // A server that is in no cluster sends no Raft messages.
-    let without_cluster = "import json, sys; c = json.load(sys.stdin); del c['cluster']; print(json.dumps(c, indent=1))";
+    let without_cluster = "import json, sys; sys.stdin.readline(); c = json.load(sys.stdin); del c['cluster']; print(json.dumps(c, indent=1))";
     let mute_once = format!(
         r#"#!/bin/sh
 [ "$1" = --config ] && mkdir "$0.used" && /usr/bin/python3 -c "{without_cluster}" < "$2" > "$0.conf" && set -- "$1" "$0.conf"

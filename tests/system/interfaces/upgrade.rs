@@ -82,6 +82,7 @@ impl Answers {
 fn fill(root: &Cli, alice: &Cli) {
     let policy = "access.users = ['@lab']\nclasses.default = {}\nclasses.vision.weight = 200\nclasses.booked.policy = 'reserve'";
     root.call_with_input(&words("policy apply -"), policy).ok();
+    alice.call_with_input(&["secret", "set", "KEY"], "hush").ok();
     for line in [
         "user add ci --service --uid 990",
         "token create --monitor",
@@ -90,7 +91,6 @@ fn fill(root: &Cli, alice: &Cli) {
     ] {
         root.call(&words(line)).ok();
     }
-    alice.call_with_input(&["secret", "set", "KEY"], "hush").ok();
     alice.write("project/data", noise(1, 3 << 20));
     let script = format!("cp data copy; seq {LOG_LINES}; printf '\\377end' >&2");
     alice.run(&format!("{SMALL} --gpus 1 --upload project --outputs copy"), &script).ok();
