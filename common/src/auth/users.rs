@@ -123,6 +123,9 @@ pub struct UserRemoved {
     pub revoked_tokens: usize,
     /// The user's jobs that were put on hold. Tasks that are already running continue.
     pub held_jobs: Vec<JobId>,
+    /// The ids of the recovery keys that the user had added. Later backups are not encrypted to them.
+    #[serde(default)]
+    pub removed_recovery_keys: Vec<String>,
 }
 
 /// The response header in which the coordinator warns that the caller's token will soon expire.

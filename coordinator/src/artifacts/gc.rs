@@ -76,8 +76,9 @@ impl GarbageCollector {
         }
     }
 
-    /// Stops counting a user's chunks that are no longer wanted. A sweep deletes them later.
-    pub async fn release(&self, user: &UserName) -> anyhow::Result<()> {
+    /// Stops counting a user's chunks that are no longer wanted. A sweep deletes them later. Returns
+    /// the references that it went by.
+    pub async fn release(&self, user: &UserName) -> anyhow::Result<References> {
         let store = &self.store;
         let idle_cutoff = store.clock.cutoff(UPLOAD_IDLE_TIMEOUT);
         store.backend().await?;
@@ -93,7 +94,7 @@ impl GarbageCollector {
         let spares_inherited = idle_cutoff < self.started_at
             || !references.live_attempts.is_disjoint(&self.inherited_attempts);
         store.with_index(user, |index| index.sweep(&manifests, is_pin_live, spares_inherited));
-        Ok(())
+        Ok(references)
     }
 
     /// Returns a user's references, and for each manifest among them whether any job still wants
@@ -114,7 +115,7 @@ impl GarbageCollector {
     }
 
     async fn sweep(&self, user: &UserName) -> anyhow::Result<()> {
-        self.release(user).await?;
+        let expired = self.release(user).await?.expired_jobs();
         let store = &self.store;
         let backend = store.backend().await?;
         if store.with_index(user, |index| !index.garbage.is_empty()) {
@@ -129,7 +130,7 @@ impl GarbageCollector {
                 }
             });
         }
-        Ok(())
+        self.references.history.prune_artifact_records(user.clone(), expired).await
     }
 
     async fn sweep_all(&self) -> anyhow::Result<()> {

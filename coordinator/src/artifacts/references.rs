@@ -161,6 +161,12 @@ impl References {
         self.gone.contains(&job)
     }
 
+    /// The jobs that have ended, and of whose files nothing is wanted or journalled any more.
+    pub fn expired_jobs(&self) -> Vec<JobId> {
+        let ended = self.ends.keys().copied();
+        ended.filter(|job| self.is_gone(*job) && !self.stored_late_at.contains_key(job)).collect()
+    }
+
     /// Each reference, and whether its bundle is still wanted. Of a task's outputs and checkpoints,
     /// only the latest are.
     pub fn judged(&self) -> impl Iterator<Item = (&Reference, bool)> {

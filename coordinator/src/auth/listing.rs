@@ -1,7 +1,8 @@
 //! Decides from the head's name service whether an account still has access. No I/O.
 //!
 //! A name service that is down often answers "no such user". So nothing that is decided here
-//! deletes anything: an account gets its access back as soon as the name service has it again.
+//! deletes anything: an account gets its access back as soon as the name service has it again,
+//! unless its user was found to be gone for good.
 
 use remuda_common::{
     auth::users::{AccessLoss, AccountKind, User},
@@ -13,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use super::nss::Sighting;
 
+/// The uid of a viewer who has no account on the head.
+pub(crate) const NOBODY: u32 = 65_534;
+
 /// How a head's name service listed an account when the account last had access.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Listing {
@@ -22,6 +26,8 @@ pub(crate) struct Listing {
     fingerprint: Option<u32>,
     /// Who had the account's uid under another name.
     uid_owner: Option<UserName>,
+    /// Whether the entry has since been missing for so long that any new one may be someone else's.
+    is_gone_for_good: bool,
 }
 
 impl Listing {
@@ -30,7 +36,20 @@ impl Listing {
             head: head.to_owned(),
             fingerprint: sighting.person.as_ref().map(|person| person.fingerprint),
             uid_owner: sighting.uid_owner.clone(),
+            is_gone_for_good: false,
         }
+    }
+
+    pub fn is_gone_for_good(&self) -> bool {
+        self.is_gone_for_good
+    }
+
+    pub fn gone_for_good(&self) -> Self {
+        Self { is_gone_for_good: true, ..self.clone() }
+    }
+
+    fn may_be_of_another_person(&self, fingerprint: u32) -> bool {
+        self.is_gone_for_good || self.fingerprint.is_some_and(|old| old != fingerprint)
     }
 }
 
@@ -92,8 +111,9 @@ impl Subject<'_> {
         // `useradd` often gives a name the uid that it had before.
         let was_gone =
             matches!(self.user.lost_access, Some(AccessLoss::Deleted | AccessLoss::Replaced));
-        let old_fingerprint = self.listing.and_then(|listing| listing.fingerprint);
-        if was_gone && old_fingerprint.is_some_and(|old| old != person.fingerprint) {
+        if was_gone
+            && self.listing.is_some_and(|old| old.may_be_of_another_person(person.fingerprint))
+        {
             return Some(AccessLoss::Replaced);
         }
         let is_member = self.user.kind == AccountKind::Member;
@@ -105,18 +125,17 @@ impl Subject<'_> {
             let is_replaced = sighting.is_name_taken || sighting.uid_owner.is_some();
             return Some(if is_replaced { AccessLoss::Replaced } else { AccessLoss::Deleted });
         }
-        // What another head has decided stands, since this head has no evidence either way.
-        let Some(listing) = self.listing_here() else { return self.user.lost_access };
-        // An admin gave the account its uid. That holds until the uid passes to someone new.
-        let has_new_owner = sighting.uid_owner.is_some() && sighting.uid_owner != listing.uid_owner;
-        has_new_owner.then_some(AccessLoss::Replaced)
+        // An admin may have given the account its uid. That holds until the uid passes to someone new.
+        let known_owner = self.listing.and_then(|listing| listing.uid_owner.as_ref());
+        let has_new_owner =
+            sighting.uid_owner.as_ref().is_some_and(|owner| Some(owner) != known_owner);
+        if self.listing_here().is_some() {
+            return has_new_owner.then_some(AccessLoss::Replaced);
+        }
+        // The account comes from another head, or from a release that kept no listings.
+        let is_own_uid = self.user.kind != AccountKind::Service && self.user.identity.uid != NOBODY;
+        if has_new_owner && is_own_uid { Some(AccessLoss::Replaced) } else { self.user.lost_access }
     }
-}
-
-/// Whether so many of the `listed` accounts have gone `missing` at once that the name service is
-/// more likely down than they have all left.
-pub(crate) fn looks_like_an_outage(missing: usize, listed: usize) -> bool {
-    missing >= 2 && missing * 2 >= listed
 }
 
 #[cfg(test)]
@@ -141,10 +160,17 @@ mod tests {
         Sighting { uid_owner: owner.parse().ok(), ..Sighting::default() }
     }
 
-    /// The state of an account that an admin has added, after each of these checks.
+    /// The state of an account after each of these checks. An admin adds it at the first one.
     fn losses(checks: &[(&str, Sighting)]) -> Vec<Option<AccessLoss>> {
+        let (head, sighting) = &checks[0];
+        losses_from(Some(Listing::new(head, sighting)), checks)
+    }
+
+    fn losses_from(
+        mut listing: Option<Listing>,
+        checks: &[(&str, Sighting)],
+    ) -> Vec<Option<AccessLoss>> {
         let mut user = User::new(ann(), AccessRole::User, AccountKind::Person);
-        let mut listing = None;
         let mut losses = Vec::new();
         for (head, sighting) in checks {
             let subject = Subject { user: &user, listing: listing.as_ref(), head };
@@ -182,5 +208,22 @@ mod tests {
         let checks = [("a", present(1)), ("b", absent()), ("a", absent()), ("b", absent())];
         let deleted = Some(AccessLoss::Deleted);
         assert_eq!(losses(&checks), [None, None, deleted, deleted]);
+    }
+
+    #[test]
+    fn a_uid_that_passed_on_before_an_upgrade_or_a_move_of_the_head_is_noticed() {
+        let replaced = Some(AccessLoss::Replaced);
+        assert_eq!(losses_from(None, &[("head", uid_of("bo"))]), [replaced]);
+        assert_eq!(losses_from(None, &[("head", Sighting::default())]), [None]);
+        assert_eq!(losses(&[("old", present(1)), ("new", uid_of("bo"))]), [None, replaced]);
+        assert_eq!(losses(&[("old", uid_of("a.smith")), ("new", uid_of("a.smith"))]), [None, None]);
+    }
+
+    #[test]
+    fn an_identical_entry_does_not_bring_back_a_user_who_is_gone_for_good() {
+        let listing = Listing::new("head", &present(1)).gone_for_good();
+        let checks = [("head", Sighting::default()), ("head", present(1))];
+        let expected = [AccessLoss::Deleted, AccessLoss::Replaced].map(Some);
+        assert_eq!(losses_from(Some(listing), &checks), expected);
     }
 }

@@ -1,6 +1,7 @@
 //! Who is who: accounts and tokens, the head's keys and certificates, the name service, and the
 //! encryption of users' secrets.
 
+pub(crate) mod absences;
 pub(crate) mod accounts;
 pub mod age_keys;
 pub(crate) mod challenges;

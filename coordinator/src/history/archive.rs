@@ -228,4 +228,13 @@ impl History {
     ) -> anyhow::Result<Vec<artifact_records::ArtifactRecord>> {
         self.with_index(move |index| artifact_records::read(index, &user, only_job)).await
     }
+
+    /// Forgets the bundles of those of a user's `expired` jobs that history itself has forgotten.
+    pub async fn prune_artifact_records(
+        &self,
+        user: UserName,
+        expired: Vec<JobId>,
+    ) -> anyhow::Result<()> {
+        self.with_index(move |index| artifact_records::prune(index, &user, &expired)).await
+    }
 }

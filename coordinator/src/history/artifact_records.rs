@@ -133,3 +133,33 @@ pub(super) fn read(
     let rows = query.query_map(values, |row| row.get::<_, String>(0))?;
     rows.map(|json| Ok(serde_json::from_str(&json?)?)).collect()
 }
+
+/// Deletes the records of those of `jobs` that the index no longer has.
+pub(super) fn prune(index: &mut Connection, user: &UserName, jobs: &[JobId]) -> IndexResult<()> {
+    const DELETE: &str = "DELETE FROM holdings WHERE user = ?1 AND job = ?2
+        AND NOT EXISTS (SELECT 1 FROM jobs WHERE id = ?2)";
+    let transaction = index.transaction()?;
+    for job in jobs {
+        transaction.prepare_cached(DELETE)?.execute(params![user.as_str(), as_key(*job)])?;
+    }
+    Ok(transaction.commit()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_go_once_both_their_files_and_their_job_have() {
+        let mut index = Connection::open_in_memory().unwrap();
+        index.execute_batch(SCHEMA).unwrap();
+        index.execute_batch("CREATE TABLE jobs (id); INSERT INTO jobs VALUES (2)").unwrap();
+        let user = "ann".parse().unwrap();
+        let record = |id: &str| ArtifactRecord::UnstoredOutputs(id.parse().unwrap());
+        add(&index, &user, ["1-0-1", "2-0-1", "3-0-1"].map(record).into()).unwrap();
+
+        prune(&mut index, &user, &[JobId(1), JobId(2)]).unwrap();
+        let count = |job| read(&index, &user, Some(JobId(job))).unwrap().len();
+        assert_eq!([1, 2, 3].map(count), [0, 1, 1]);
+    }
+}

@@ -28,6 +28,8 @@ use crate::{
 
 const MAX_IDEMPOTENCY_RECORDS: usize = 100_000;
 const MAX_TERMS: usize = 256;
+/// Further results of a user stay on their nodes while this many are stored and have not expired.
+const MAX_LATE_RESULTS_PER_USER: usize = 5_000;
 
 /// The latest submissions that had an idempotency key.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]
@@ -147,11 +149,7 @@ impl Registry {
                 self.deleted_files.retain(|_, until| *until > *at);
                 self.deleted_files.insert(*job, *until);
             }
-            Change::ResultsStored { attempt, results } => {
-                let all = Arc::make_mut(&mut self.late_results);
-                all.retain(|_, older| older.until > results.at);
-                all.insert(*attempt, results.clone());
-            }
+            Change::ResultsStored { attempt, results } => self.add_late_results(*attempt, results),
             Change::WebhookSettled { job } => {
                 self.webhooks.remove(job);
             }
@@ -173,6 +171,26 @@ impl Registry {
                 }
             }
         }
+    }
+
+    fn add_late_results(&mut self, attempt: AttemptId, results: &LateResults) {
+        let all = Arc::make_mut(&mut self.late_results);
+        all.retain(|_, older| older.until > results.at);
+        // A record outlasts its files. With twice the limit, the oldest one's have long expired.
+        let of_user = || all.iter().filter(|(_, older)| older.user == results.user);
+        if of_user().count() >= 2 * MAX_LATE_RESULTS_PER_USER
+            && let Some((&oldest, _)) = of_user().min_by_key(|(_, older)| older.at)
+        {
+            all.remove(&oldest);
+        }
+        all.insert(attempt, results.clone());
+    }
+
+    /// Whether a user has reached the limit on late results that were stored after `cutoff`.
+    pub fn is_full_of_late_results(&self, user: &UserName, cutoff: Timestamp) -> bool {
+        let all = self.late_results.values();
+        let unexpired = all.filter(|late| late.user == *user && late.at > cutoff);
+        unexpired.count() >= MAX_LATE_RESULTS_PER_USER
     }
 
     fn on_clock_step(&mut self, step: ClockStep) {
@@ -228,5 +246,39 @@ impl Registry {
 
     pub fn secret(&self, user: &UserName, name: &SecretName) -> Option<&SealedSecret> {
         self.secrets.get(user)?.get(name)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use remuda_common::base::units::Seconds;
+
+    use super::*;
+
+    fn stored(user: &str, second: u32) -> (AttemptId, LateResults) {
+        let at = Timestamp::from_millis(0) + Seconds(second.into());
+        let user = user.parse().unwrap();
+        let until = at + Seconds::days(400);
+        let results = LateResults { user, at, until, outputs: None, checkpoint: None };
+        (AttemptId { job: JobId(1), task: second, number: 1 }, results)
+    }
+
+    #[test]
+    fn one_users_late_results_are_bounded_and_push_out_nobody_elses() {
+        let mut records = BTreeMap::from([stored("bo", 0)]);
+        records.extend((1..=10_000).map(|second| stored("ann", second)));
+        let mut registry = Registry { late_results: Arc::new(records), ..Registry::default() };
+        let (attempt, results) = stored("ann", 10_001);
+        registry.apply(&Change::ResultsStored { attempt, results });
+        let tasks: Vec<_> = registry.late_results.keys().map(|attempt| attempt.task).collect();
+        assert_eq!((tasks.len(), &tasks[..2]), (10_001, &[0, 2][..]));
+
+        let is_full = |user, cutoff| {
+            let (_, LateResults { user, at, .. }) = stored(user, cutoff);
+            registry.is_full_of_late_results(&user, at)
+        };
+        assert!(is_full("ann", 5_001));
+        assert!(!is_full("ann", 5_002));
+        assert!(!is_full("bo", 0));
     }
 }

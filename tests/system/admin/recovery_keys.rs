@@ -96,3 +96,22 @@ fn a_head_keeps_no_private_half_and_its_doctor_asks_for_a_key() {
     let search = ["-r", "AGE-SECRET-KEY", head.root_directory.to_str().unwrap()];
     head.root.other("grep", &search).finish().fails_with(1);
 }
+
+#[test]
+fn a_former_admins_key_opens_no_later_backup() {
+    let cluster = cluster(&[]);
+    let root = &cluster.admin;
+    root.back_up("first");
+    root.call(&["recovery-key", "create", "eve.key"]).ok();
+    let key = root.read("eve.key");
+    let removal = ["user", "remove", "eve"];
+    let demotion = ["user", "add", "eve", "--role", "operator"];
+    for departure in [&removal[..], &demotion] {
+        let token = root.call(&["user", "add", "eve", "--uid", "42500", "--role", "admin"]).ok();
+        cluster.log_in("eve", &token).call_with_input(&["recovery-key", "add", "-"], &key).ok();
+        assert_has!(root.call(departure).stderr, "which eve had added");
+        root.call(&["backup", "later"]).ok();
+        root.call(&["restore", "later", "--dry-run", "--key", "eve.key"]).fails_with(2);
+        root.call(&["restore", "later", "--dry-run", "--key", RECOVERY_KEY]).ok();
+    }
+}

@@ -78,11 +78,15 @@ async fn add(client: &Client, args: AddArgs) -> anyhow::Result<()> {
 }
 
 async fn remove(client: &Client, name: &UserName) -> anyhow::Result<()> {
-    let UserRemoved { revoked_tokens, held_jobs } = client.call(routes::remove_user(name)).await?;
+    let UserRemoved { revoked_tokens, held_jobs, removed_recovery_keys } =
+        client.call(routes::remove_user(name)).await?;
     output::note(format_args!("{name} is removed, with {}", counted(revoked_tokens, "token")));
     if !held_jobs.is_empty() {
         let jobs = joined(held_jobs, " ");
         output::note(format_args!("these jobs are held, and what runs of them goes on: {jobs}"));
+    }
+    for id in removed_recovery_keys {
+        output::note(format_args!("removed recovery key {id}, which {name} had added"));
     }
     Ok(())
 }

@@ -169,7 +169,11 @@ async fn remove(Visitor { rest, form, .. }: &mut Visitor) -> Option<String> {
     let removed = form.check(WHOLE_FORM, result)?;
     let tokens = counted(removed.revoked_tokens, "token");
     let jobs = counted(removed.held_jobs.len(), "job");
-    Some(format!("{name} is removed, with {tokens} revoked and {jobs} held"))
+    let mut notice = format!("{name} is removed, with {tokens} revoked and {jobs} held");
+    for id in removed.removed_recovery_keys {
+        notice += &format!("; recovery key {id}, which {name} had added, is removed too");
+    }
+    Some(notice)
 }
 
 pub async fn act(Extension(mut visitor): Extension<Visitor>) -> Response {

@@ -25,14 +25,11 @@ use crate::{
         },
     },
     auth::{
-        listing::{Listing, this_head},
+        listing::{Listing, NOBODY, this_head},
         nss::{Freshness, Key},
     },
     leader::UserChange,
 };
-
-/// The uid of a viewer who has no account on the head.
-const NOBODY: u32 = 65_534;
 
 type NamePath = Result<Path<UserName>, PathRejection>;
 

@@ -1,7 +1,7 @@
 //! Checks every account against the head's name service, again and again. So someone who leaves
 //! loses their sessions, and has their jobs held, without making another request.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use remuda_common::{
     api::audit::{AuditEntry, AuditOutcome},
@@ -14,7 +14,8 @@ use super::identity::check_account;
 use crate::{
     api::Services,
     auth::{
-        listing::{Subject, looks_like_an_outage, this_head},
+        absences::{Absences, Census},
+        listing::{Subject, Verdict, this_head},
         nss::{Freshness, has_all_groups},
     },
     leader::AccountCheck,
@@ -37,11 +38,14 @@ struct Findings {
     doubtful: Vec<AccountCheck>,
     /// The number of accounts that have access, and that depend on the name service for it.
     listed: usize,
+    /// For each account that is still deleted, the change that would make its user gone for good.
+    deleted: BTreeMap<UserName, AccountCheck>,
 }
 
 /// Runs for as long as this coordinator leads.
 pub(crate) async fn watch_for_leavers(services: Arc<Services>) -> anyhow::Result<()> {
     let mut has_checked_stored_state = false;
+    let mut absences = Absences::default();
     loop {
         if !has_checked_stored_state {
             match check_stored_state(&services).await {
@@ -50,7 +54,7 @@ pub(crate) async fn watch_for_leavers(services: Arc<Services>) -> anyhow::Result
             }
         }
         let started = Instant::now();
-        if let Err(error) = check_accounts(&services).await {
+        if let Err(error) = check_accounts(&services, &mut absences).await {
             tracing::debug!("the accounts are checked again later: {error}");
         }
         sleep((started.elapsed() * PAUSE_FACTOR).clamp(MIN_PAUSE, MAX_PAUSE)).await;
@@ -58,19 +62,28 @@ pub(crate) async fn watch_for_leavers(services: Arc<Services>) -> anyhow::Result
 }
 
 async fn check_stored_state(services: &Services) -> anyhow::Result<()> {
-    services.leader.enforce_access_rules(services.config.limits).await?;
+    // A clock that is held back after a long stop would give old tokens a life that is over already.
+    let today = services.clock.latest();
+    services.leader.enforce_access_rules(services.config.limits, today).await?;
     services.leader.seal_stored_variables(&services.vault).await
 }
 
-async fn check_accounts(services: &Services) -> Result<(), Unavailable> {
+async fn check_accounts(services: &Services, absences: &mut Absences) -> Result<(), Unavailable> {
     let mut surveyed = survey(services).await;
     // An outage that began during the pass has hit only the last accounts, who look like leavers.
     if surveyed.as_ref().is_ok_and(|found| !found.doubtful.is_empty()) {
         surveyed = survey(services).await;
     }
-    let Findings { mut certain, doubtful, listed } =
+    let Findings { mut certain, doubtful, listed, mut deleted } =
         surveyed.inspect_err(|error| services.name_service.set_trouble(Some(error.to_string())))?;
-    if looks_like_an_outage(doubtful.len(), listed) {
+    let census = Census {
+        listed,
+        newly_missing: doubtful.len(),
+        deleted: deleted.keys().cloned().collect(),
+    };
+    let conclusion = absences.conclude(census, std::time::Instant::now());
+    certain.extend(conclusion.gone_for_good.iter().filter_map(|name| deleted.remove(name)));
+    if conclusion.is_outage {
         services.name_service.set_trouble(Some(format!(
             "the head's name service has lost {} of {}, so it is taken to be down; if they have left, run `remuda user remove` for each",
             doubtful.len(),
@@ -111,6 +124,14 @@ async fn survey(services: &Services) -> Result<Findings, Unavailable> {
             verdict.user.identity.clone_from(&user.identity);
         }
         if verdict.user == *user && verdict.listing.is_none() {
+            if user.lost_access == Some(AccessLoss::Deleted)
+                && let Some(listing) = subject.listing
+                && !listing.is_gone_for_good()
+            {
+                let verdict = Verdict { listing: Some(listing.gone_for_good()), ..verdict };
+                let check = AccountCheck { before: user.clone(), verdict, is_doubtful: false };
+                findings.deleted.insert(user.identity.name.clone(), check);
+            }
             continue;
         }
         let is_doubtful = match verdict.user.lost_access {

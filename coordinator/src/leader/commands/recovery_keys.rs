@@ -10,7 +10,9 @@ use remuda_common::{
 
 use super::CommandError;
 use crate::{
-    auth::age_keys::PublicKey, journal::record::Change, leader::Handle,
+    auth::age_keys::PublicKey,
+    journal::record::Change,
+    leader::{Cluster, Handle},
     util::unavailable::Unavailable,
 };
 
@@ -65,6 +67,18 @@ impl Handle {
         })
         .await?
     }
+}
+
+/// Removes the keys that a former admin has added, which would open every later backup. Returns
+/// their ids.
+pub(super) fn remove_keys_of(cluster: &mut Cluster, admin: &UserName) -> Vec<String> {
+    let mut keys = cluster.registry().recovery_keys.clone();
+    let removed: Vec<_> =
+        keys.extract_if(.., |key| key.added_by == *admin).map(|key| key.id).collect();
+    if !removed.is_empty() {
+        cluster.record(Change::RecoveryKeys(keys));
+    }
+    removed
 }
 
 /// Fails unless one backup can be encrypted to all of `keys` and to `new`.

@@ -34,10 +34,14 @@ const JOBS_SEALED_PER_ROUND: usize = 256;
 
 impl Handle {
     /// Limits the lives of people's tokens, revokes the tokens whose sponsors are gone, and holds
-    /// the jobs of users who have no access.
-    pub async fn enforce_access_rules(&self, limits: Limits) -> Result<(), Unavailable> {
+    /// the jobs of users who have no access. A token with no expiry starts its life `today`.
+    pub async fn enforce_access_rules(
+        &self,
+        limits: Limits,
+        today: Timestamp,
+    ) -> Result<(), Unavailable> {
         self.change(move |cluster, now| {
-            for change in token_changes(&cluster.registry().accounts, now, &limits) {
+            for change in token_changes(&cluster.registry().accounts, today, &limits) {
                 cluster.change_accounts(change);
             }
             let jobs = cluster.scheduler().state().jobs_after(JobId::NONE);

@@ -10,6 +10,7 @@ use remuda_common::{
     },
 };
 
+use super::recovery_keys::remove_keys_of;
 use crate::{
     auth::{
         accounts::{AccountChange, IssuedToken},
@@ -93,6 +94,9 @@ fn set_user(cluster: &mut Cluster, now: Timestamp, change: UserChange) -> Vec<St
             notes
                 .push(format!("revoked {} that {name} made for others", counted(revoked, "token")));
         }
+        for id in remove_keys_of(cluster, &name) {
+            notes.push(format!("removed recovery key {id}, which {name} had added"));
+        }
     }
     if let Some(listing) = listing {
         cluster.change_accounts(AccountChange::ListingSet(name.clone(), listing));
@@ -129,13 +133,14 @@ fn apply_check(cluster: &mut Cluster, now: Timestamp, check: AccountCheck) -> Op
     if let Some(listing) = listing {
         cluster.change_accounts(AccountChange::ListingSet(name.clone(), listing));
     }
-    if user == before {
-        return None;
-    }
-    // The coordinator checks a token's sponsors at each use, but NATS checks a monitor's credential.
-    // That can only be revoked for good, and so never in doubt.
+    // The coordinator checks a token's sponsors at each use. A monitor's credential and a recovery
+    // key can only be taken away for good, and so never in doubt.
     if !user.has_role(AccessRole::Admin) && !is_doubtful {
         revoke_sponsored(cluster, name, |token| token.view.kind == TokenKind::Monitor);
+        remove_keys_of(cluster, name);
+    }
+    if user == before {
+        return None;
     }
     cluster.change_accounts(AccountChange::UserSet(user.clone()));
     update_holds(cluster, now, name);
@@ -156,7 +161,8 @@ fn remove_user(cluster: &mut Cluster, now: Timestamp, name: UserName, by: UserNa
     cluster.change_accounts(AccountChange::UserRemoved(name.clone()));
     let revoked_tokens = tokens_before - cluster.registry().accounts.tokens().count();
     update_holds(cluster, now, &name);
-    UserRemoved { revoked_tokens, held_jobs }
+    let removed_recovery_keys = remove_keys_of(cluster, &name);
+    UserRemoved { revoked_tokens, held_jobs, removed_recovery_keys }
 }
 
 fn jobs_of(cluster: &Cluster, name: &UserName) -> Vec<JobId> {

@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 use super::{BackupReader, Manifest, PENDING, Record, RecordKind, STREAMS};
 use crate::{
     artifacts::{Store, namespace_of},
+    auth::listing::this_head,
     config::Config,
     journal::{
         append_log::AppendLog,
@@ -61,6 +62,11 @@ fn account_for_lost_time(manifest: &Manifest, snapshot: &mut Snapshot) {
     registry.go_back(now, Some(manifest.taken_at));
     // A recovery key may have been removed since the backup, because it had leaked.
     registry.recovery_keys.clear();
+    // The disks of the other heads have the keys that come back, so `status` asks for a rotation.
+    if registry.roster.heads.len() > 1 {
+        let others = registry.roster.heads.iter().filter(|head| head.hostname != this_head());
+        Arc::make_mut(&mut registry.rotation).removed_heads.extend(others.cloned());
+    }
     registry.roster = Roster { revision: registry.roster.revision + 1, ..Roster::default() }.into();
 }
 

@@ -114,8 +114,14 @@ impl FromRequestParts<Arc<Services>> for KeptCaller {
             return Err(unauthenticated());
         }
         let room = services.store.room(&user).await.map_err(ApiError::outage)?;
-        let verdict =
-            judge(attempt, &of_task, has_job_ended).unwrap_or(KeptVerdict::Store { room });
+        let owner = user.clone();
+        let cutoff = services.clock.cutoff(services.config.store.retention);
+        let is_full = services
+            .leader
+            .read(move |cluster| cluster.registry().is_full_of_late_results(&owner, cutoff));
+        let if_wanted =
+            if is_full.await? { KeptVerdict::Wait } else { KeptVerdict::Store { room } };
+        let verdict = judge(attempt, &of_task, has_job_ended).unwrap_or(if_wanted);
         Ok(Self { attempt, user, verdict })
     }
 }
