@@ -11,13 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 import cluster
-from checks import containers, gpus, install, kit, nfs, power, restarts, shell
+from checks import containers, gpus, install, isolation, kit, nfs, power, restarts, shell, uninstall
 from machine import Machine
 
 Check = Callable[[Machine], None]
 
 # In the order in which they run. The checks of `install` look at a cluster that is still new.
-MODULES = [install, shell, containers, gpus, nfs, restarts, kit, power]
+MODULES = [install, shell, containers, isolation, gpus, nfs, restarts, kit, power, uninstall]
 
 
 def all_checks() -> dict[str, Check]:
