@@ -172,7 +172,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
         inventory_watch.clone(),
     ));
     let disk_guard =
-        DiskGuard::open(state_dir.clone(), engine.clone(), cache.clone(), limits).await?;
+        DiskGuard::open(state_dir.clone(), engine.clone(), cache.clone(), uptime.clone(), limits)
+            .await?;
     let scratch_offer = ScratchOffer::open(state_dir.root.clone(), limits).await?;
     let images = Arc::new(Images::new(engine.clone(), state_dir.images(), limits));
     let shared_memory = Arc::new(SharedMemory::new(&state_dir, published.jobs.subscribe()));

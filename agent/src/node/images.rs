@@ -3,6 +3,7 @@
 use std::{
     path::PathBuf,
     sync::{Arc, Mutex, Weak},
+    time::Duration,
 };
 
 use remuda_client::lock;
@@ -11,20 +12,36 @@ use remuda_common::{
     job::{bundle::Digest, ending::NextTry},
     protocol::agent::Launch,
 };
+use tokio::time::sleep;
 
 use crate::{
     base::off_thread,
     config::Limits,
     failure::Failure,
     files::Trace,
-    runtime::{ContainerEngine, Image, OnProgress, RuntimeError},
-    state_dir::{ImageRecords, free_space},
+    runtime::{ContainerEngine, Image, OnProgress},
+    scratch::Levels,
+    state_dir::ImageRecords,
 };
 
-/// The fullest of the disks that hold images.
+/// The time between two readings of the disks during a pull.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The time between two tries to make room during a pull.
+const MAKE_ROOM_INTERVAL: Duration = Duration::from_secs(1);
+
+/// One of the disks that hold images.
 struct ImageDisk {
     directory: PathBuf,
     free: Bytes,
+    /// What pulls, like tasks, must leave free.
+    reserve: Bytes,
+}
+
+/// Where the space is counted that removing images is to keep free.
+#[derive(Clone, Copy)]
+enum FreeSpace {
+    All,
+    BeyondReserve,
 }
 
 /// The images on the node.
@@ -85,11 +102,17 @@ impl Images {
                 return Ok(image);
             }
         }
-        self.require_room_to_pull().await?;
+        let directories = self.engine.image_directories().await?;
+        self.require_room_to_pull(&directories).await?;
         trace.record(format!("pulling {name}")).await;
         let login = launch.registry_login.as_ref();
-        let image =
-            self.engine.pull_image(name, login, self.limits.pull_stall, on_progress).await?;
+        let pull = self.engine.pull_image(name, login, self.limits.pull_stall, on_progress);
+        // Dropping the pull makes the engine cancel it, and delete what it has downloaded.
+        let image = tokio::select! {
+            pulled = pull => pulled?,
+            failure = self.until_reserve_is_reached(&directories) => return Err(failure),
+            never = self.keep_making_room(&directories) => never,
+        };
 
         let id = image.id.clone();
         let name = image.name.clone();
@@ -102,32 +125,78 @@ impl Images {
     }
 
     /// A pull that filled the disk would harm the jobs that are running.
-    async fn require_room_to_pull(&self) -> Result<(), Failure> {
-        self.make_room().await;
-        let min_free = self.limits.least_free_for_pulls;
-        match self.fullest_disk().await? {
-            Some(disk) if disk.free < min_free => {
+    async fn require_room_to_pull(&self, directories: &[PathBuf]) -> Result<(), Failure> {
+        self.make_room_in(directories, FreeSpace::BeyondReserve).await;
+        for disk in self.read_disks(directories).await {
+            let min_free = self.limits.least_free_for_pulls.max(disk.reserve);
+            if disk.free < min_free {
                 let detail = format!(
                     "the disk of {} is too full for a pull: less than {min_free} is free",
                     disk.directory.display()
                 );
-                Err(Failure::Retry(detail, NextTry::Later))
+                return Err(Failure::Retry(detail, NextTry::Later));
             }
-            _ => Ok(()),
+        }
+        Ok(())
+    }
+
+    /// An image's size is not known before its pull, so the disks are watched meanwhile.
+    async fn until_reserve_is_reached(&self, directories: &[PathBuf]) -> Failure {
+        loop {
+            sleep(POLL_INTERVAL).await;
+            let disks = self.read_disks(directories).await;
+            if let Some(disk) = disks.iter().find(|disk| disk.free < disk.reserve) {
+                let detail = format!(
+                    "the pull was stopped, since the disk of {} has reached its reserve of {}",
+                    disk.directory.display(),
+                    disk.reserve
+                );
+                return Failure::Retry(detail, NextTry::Later);
+            }
+        }
+    }
+
+    /// Lets a large image take the place of unused ones. This never returns.
+    async fn keep_making_room(&self, directories: &[PathBuf]) -> Image {
+        loop {
+            sleep(MAKE_ROOM_INTERVAL).await;
+            self.make_room_in(directories, FreeSpace::BeyondReserve).await;
         }
     }
 
     /// Removes images that remuda has pulled, least recently used first, until `clean_below` is free.
     /// It never touches an image that the admin has put on the node.
     pub async fn make_room(&self) {
-        if let Err(error) = self.remove_unused().await {
+        if self
+            .with_records(ImageRecords::least_recently_used)
+            .await
+            .is_ok_and(|ids| ids.is_empty())
+        {
+            return;
+        }
+        match self.engine.image_directories().await {
+            Ok(directories) => self.make_room_in(&directories, FreeSpace::All).await,
+            Err(error) => tracing::warn!("cannot remove unused images: {error}"),
+        }
+    }
+
+    async fn make_room_in(&self, directories: &[PathBuf], counted: FreeSpace) {
+        if let Err(error) = self.remove_unused(directories, counted).await {
             tracing::warn!("cannot remove unused images: {error:#}");
         }
     }
 
-    async fn remove_unused(&self) -> anyhow::Result<()> {
+    async fn remove_unused(
+        &self,
+        directories: &[PathBuf],
+        counted: FreeSpace,
+    ) -> anyhow::Result<()> {
+        let has_room = |disk: &ImageDisk| match counted {
+            FreeSpace::All => disk.free >= self.limits.clean_below,
+            FreeSpace::BeyondReserve => disk.free >= self.limits.clean_below + disk.reserve,
+        };
         for id in self.with_records(ImageRecords::least_recently_used).await? {
-            if self.fullest_disk().await?.is_none_or(|disk| disk.free >= self.limits.clean_below) {
+            if self.read_disks(directories).await.iter().all(has_room) {
                 break;
             }
             if self.is_in_use(&id) {
@@ -150,14 +219,15 @@ impl Images {
         lock(&self.in_use).iter().filter_map(Weak::upgrade).any(|image| image.id == id)
     }
 
-    /// Returns `None` if the agent cannot see those disks, as when it is not root or is in a container.
-    async fn fullest_disk(&self) -> Result<Option<ImageDisk>, RuntimeError> {
-        let directories = self.engine.image_directories().await?;
-        let measure =
-            |directory: PathBuf| Some(ImageDisk { free: free_space(&directory).ok()?, directory });
-        let fullest =
-            move || directories.into_iter().filter_map(measure).min_by_key(|disk| disk.free);
-        Ok(off_thread(fullest).await)
+    /// Leaves out the disks that the agent cannot see, as when it is not root or is in a container.
+    async fn read_disks(&self, directories: &[PathBuf]) -> Vec<ImageDisk> {
+        let directories = directories.to_vec();
+        let stated_reserve = self.limits.reserve_disk;
+        let read = move |directory: PathBuf| {
+            let space = Levels::read(&directory, stated_reserve).ok()?.space;
+            Some(ImageDisk { directory, free: Bytes(space.free), reserve: Bytes(space.reserve) })
+        };
+        off_thread(move || directories.into_iter().filter_map(read).collect()).await
     }
 
     async fn with_records<T: Send + 'static>(

@@ -13,19 +13,23 @@ use std::{
 };
 
 use futures_util::{StreamExt, future::join_all, stream};
-use remuda_bundles::tree::DiskUsage;
 use remuda_client::lock;
 use remuda_common::{
     base::{ids::AttemptId, units::Bytes},
     job::ending::{Exit, NextTry, ScratchExcess},
     protocol::agent::Ended,
 };
-use tokio::time::sleep;
+use remuda_wire::uptime::Uptime;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 
 use super::{
     disk::{Ballast, Device, DiskResource, Level, Levels},
-    shares::{Holding, Offender, find_offender},
-    task::{Container, Frozen, ShareTerms, Task, thaw},
+    freezer::Hold,
+    shares::{Holding, Offender, capacity, find_offender},
+    task::{Container, ShareTerms, Task, Usage},
 };
 use crate::{
     base::{Trigger, off_thread},
@@ -41,11 +45,17 @@ const MIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A disk that stays low is judged again each time that it has lost this part of its reserve.
 const STEPS_PER_RESERVE: u64 = 16;
+/// How long the other tasks stay frozen while one task's files are counted.
+const MAX_WAIT_FOR_WALKS: Duration = Duration::from_secs(3);
+/// How long a frozen task waits for the engine to say where the task writes.
+const ENGINE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the other tasks stay frozen while an offender's files are removed.
-const MAX_HOLD: Duration = Duration::from_secs(20);
+const MAX_HOLD: Duration = Duration::from_secs(10);
+/// The time between two updates of a frozen task's freezer.
+const FREEZE_INTERVAL: Duration = Duration::from_millis(50);
 /// The time between two checks of the tasks' stated limits.
 const LIMIT_INTERVAL: Duration = Duration::from_secs(1);
-/// After measuring tasks against their limits, the guard rests for this many times as long.
+/// After measuring tasks that are running, the guard rests for this many times as long.
 const REST_FACTOR: u32 = 10;
 const MEASURED_AT_ONCE: usize = 8;
 
@@ -56,13 +66,48 @@ struct Shortage {
     used_at_first: BTreeMap<AttemptId, u64>,
 }
 
-type Shortages = BTreeMap<(Device, DiskResource), Shortage>;
+/// One resource of a disk, as it was when the tasks were last measured with room to spare. It shows
+/// whose growth has caused a shortage.
+struct Survey {
+    free: u64,
+    capacity: u64,
+    used: BTreeMap<AttemptId, u64>,
+}
 
-/// A task with what it takes up on each disk.
+/// A task with what it takes up.
+#[derive(Clone)]
 struct Measured {
     task: Arc<Task>,
     terms: Option<ShareTerms>,
-    usage: BTreeMap<Device, DiskUsage>,
+    /// `None` while the task's files are still being counted.
+    usage: Option<Usage>,
+}
+
+impl Measured {
+    fn used(&self, device: Device, resource: DiskResource) -> Option<u64> {
+        let on_disk = self.usage.as_ref()?.by_disk.get(&device).copied().unwrap_or_default();
+        Some(resource.amount(on_disk))
+    }
+}
+
+/// The measurement of a frozen task, which goes on in the background.
+struct Walk {
+    result: watch::Receiver<Measured>,
+    hold: Hold,
+}
+
+impl Walk {
+    fn has_ended(&self) -> bool {
+        self.result.borrow().usage.is_some()
+    }
+}
+
+/// What one check of the disks leaves for the next.
+#[derive(Default)]
+struct CheckState {
+    shortages: BTreeMap<(Device, DiskResource), Shortage>,
+    /// The walks that a judgement has not waited for. Each keeps only its own task frozen.
+    slow_walks: BTreeMap<AttemptId, Walk>,
 }
 
 /// Holds each task to its share of the node's disks, and keeps a reserve on each.
@@ -70,8 +115,9 @@ pub struct DiskGuard {
     engine: Arc<dyn ContainerEngine>,
     cache: Arc<Cache>,
     stated_reserve: Option<Bytes>,
-    /// How much of a log directory does not count against a stated limit.
+    /// How much of a log directory does not count as its task's.
     log_allowance: Bytes,
+    uptime: Arc<Uptime>,
     /// The disk of the state directory, which has the ballast and the cache.
     own_device: Device,
     /// A lasting directory on each disk that tasks have been seen to write to.
@@ -79,9 +125,12 @@ pub struct DiskGuard {
     ballast: Mutex<Ballast>,
     tasks: Mutex<BTreeMap<AttemptId, Arc<Task>>>,
     has_new_task: Trigger,
+    has_frozen_task: Trigger,
     must_judge_again: AtomicBool,
+    must_survey_again: AtomicBool,
+    surveys: Mutex<BTreeMap<(Device, DiskResource), Survey>>,
     /// Held while the disks are checked.
-    shortages: tokio::sync::Mutex<Shortages>,
+    check_state: tokio::sync::Mutex<CheckState>,
 }
 
 /// What the supervisors tell the guard.
@@ -90,30 +139,36 @@ impl DiskGuard {
         state_dir: Arc<StateDir>,
         engine: Arc<dyn ContainerEngine>,
         cache: Arc<Cache>,
+        uptime: Arc<Uptime>,
         limits: Limits,
     ) -> io::Result<Arc<Self>> {
         let root = state_dir.root.clone();
         let own_device = tokio::fs::metadata(&root).await?.dev();
-        let tasks = off_thread(move || recover_tasks(&state_dir)).await?;
+        let for_tasks = uptime.clone();
+        let tasks = off_thread(move || recover_tasks(&state_dir, &for_tasks)).await?;
         Ok(Arc::new(Self {
             engine,
             cache,
             stated_reserve: limits.reserve_disk,
             log_allowance: limits.log_buffer,
+            uptime,
             own_device,
             ballast: Mutex::new(Ballast::new(root.clone())),
             disks: Mutex::new(BTreeMap::from([(own_device, root)])),
             tasks: Mutex::new(tasks),
             must_judge_again: AtomicBool::new(false),
             has_new_task: Trigger::default(),
-            shortages: tokio::sync::Mutex::default(),
+            has_frozen_task: Trigger::default(),
+            must_survey_again: AtomicBool::new(false),
+            surveys: Mutex::default(),
+            check_state: tokio::sync::Mutex::default(),
         }))
     }
 
     fn task(&self, directory: &AttemptDirectory) -> Arc<Task> {
         let new = || {
             self.has_new_task.fire();
-            Arc::new(Task::new(directory.clone()))
+            Arc::new(Task::new(directory.clone(), self.uptime.clone()))
         };
         lock(&self.tasks).entry(directory.id).or_insert_with(new).clone()
     }
@@ -222,7 +277,24 @@ impl DiskGuard {
                 self.find_new_disks().await;
             }
         };
+        let watch_growth = async {
+            loop {
+                let began = Instant::now();
+                self.survey().await;
+                sleep(LIMIT_INTERVAL.max(began.elapsed() * REST_FACTOR)).await;
+            }
+        };
+        let watch_frozen = async {
+            loop {
+                while self.update_freezes().await {
+                    sleep(FREEZE_INTERVAL).await;
+                }
+                self.has_frozen_task.fired().await;
+            }
+        };
         tokio::select! {
+            never = watch_growth => never,
+            never = watch_frozen => never,
             never = watch_disks => never,
             never = watch_limits => never,
             never = watch_containers => never,
@@ -233,16 +305,33 @@ impl DiskGuard {
         lock(&self.tasks).values().cloned().collect()
     }
 
+    /// Freezes the tasks that are held, and thaws the others. Returns whether any is frozen or held.
+    async fn update_freezes(&self) -> bool {
+        let tasks = self.all_tasks();
+        off_thread(move || {
+            let mut is_any_frozen = false;
+            for task in tasks {
+                is_any_frozen |= task.update_freeze();
+            }
+            is_any_frozen
+        })
+        .await
+    }
+
     /// Finds the engine's disks. A container that ends at once costs no call to the engine.
     async fn find_new_disks(&self) {
         for task in self.all_tasks() {
             let state = task.state();
             let has_lasted =
                 state.container.is_some_and(|one| one.since.elapsed() > LIMIT_INTERVAL);
-            if !has_lasted || state.has_ended || state.storage.is_some() {
+            if !has_lasted || state.has_ended || state.are_disks_watched {
                 continue;
             }
             task.find_storage(&*self.engine).await;
+            if task.state().storage.is_none() {
+                continue;
+            }
+            lock(&task.state).are_disks_watched = true;
             let mount_points = off_thread(move || {
                 let directories = task.directories().into_iter();
                 directories.map(|(device, path)| (device, mount_point(device, path))).collect()
@@ -251,12 +340,64 @@ impl DiskGuard {
             for (device, directory) in mount_points {
                 lock(&self.disks).entry(device).or_insert(directory);
             }
+            self.must_survey_again.store(true, Ordering::Relaxed);
         }
     }
 
+    /// Measures tasks while they run.
     async fn measure(&self, tasks: Vec<Arc<Task>>) -> Vec<Measured> {
-        join_all(tasks.iter().map(|task| task.find_storage(&*self.engine))).await;
-        stream::iter(tasks).map(measure_one).buffered(MEASURED_AT_ONCE).collect().await
+        let log_allowance = self.log_allowance;
+        let walks = stream::iter(tasks).map(move |task| measure_one(task, log_allowance));
+        walks.buffered(MEASURED_AT_ONCE).collect().await
+    }
+
+    /// Notes what the tasks use of each disk that has room to spare, if such a disk has changed.
+    async fn survey(self: &Arc<Self>) {
+        let tasks = self.all_tasks();
+        if tasks.is_empty() {
+            lock(&self.surveys).clear();
+            return;
+        }
+        let before = self.read_disks_off_thread().await;
+        let is_forced = self.must_survey_again.swap(false, Ordering::Relaxed);
+        if !is_forced && !self.is_survey_stale(&before) {
+            return;
+        }
+        let measured = self.measure(tasks).await;
+        for (device, levels) in self.read_disks_off_thread().await {
+            let Some(earlier) = before.get(&device) else { continue };
+            for resource in DiskResource::ALL {
+                let earlier = earlier.of(resource);
+                let mut level = levels.of(resource);
+                if earlier.is_low() || level.is_low() {
+                    continue;
+                }
+                let mut used = BTreeMap::new();
+                for one in &measured {
+                    used.insert(one.task.directory.id, one.used(device, resource).unwrap_or(0));
+                }
+                level.free = level.free.max(earlier.free);
+                let capacity = capacity(level, used.values().sum());
+                let survey = Survey { free: earlier.free, capacity, used };
+                lock(&self.surveys).insert((device, resource), survey);
+            }
+        }
+    }
+
+    fn is_survey_stale(&self, disks: &BTreeMap<Device, Levels>) -> bool {
+        let surveys = lock(&self.surveys);
+        for (device, levels) in disks {
+            for resource in DiskResource::ALL {
+                let level = levels.of(resource);
+                let step = level.reserve / STEPS_PER_RESERVE;
+                let survey = surveys.get(&(*device, resource));
+                let has_moved = survey.is_none_or(|survey| survey.free.abs_diff(level.free) > step);
+                if has_moved && level.reserve > 0 && !level.is_low() {
+                    return true;
+                }
+            }
+        }
+        false
     }
 
     /// Stops the tasks that have passed the size that they asked for.
@@ -272,15 +413,12 @@ impl DiskGuard {
             });
             tasks
         });
-        for Measured { task, terms, usage } in self.measure(limited.await).await {
+        let limited = limited.await;
+        join_all(limited.iter().map(|task| task.find_storage(&*self.engine))).await;
+        for Measured { task, terms, usage } in self.measure(limited).await {
             let Some(limit_bytes) = terms.and_then(|terms| terms.stated) else { continue };
-            let with_log: Bytes = usage.values().map(|on_disk| on_disk.bytes).sum();
-            if with_log <= limit_bytes {
-                continue;
-            }
-            let to_measure = task.clone();
-            let log = off_thread(move || to_measure.measure_log()).await;
-            let used_bytes = with_log - log.min(self.log_allowance);
+            let by_disk = usage.unwrap_or_default().by_disk;
+            let used_bytes: Bytes = by_disk.values().map(|on_disk| on_disk.bytes).sum();
             if used_bytes > limit_bytes && !task.is_leaving() {
                 task.stop(ScratchExcess::Limit { used_bytes, limit_bytes }, &*self.engine).await;
             }
@@ -299,7 +437,9 @@ impl DiskGuard {
 
     /// Judges the tasks if a disk has fallen low, or lower. Returns when the next check is due.
     async fn check_disks(self: &Arc<Self>) -> Duration {
-        let mut shortages = self.shortages.lock().await;
+        let mut state = self.check_state.lock().await;
+        let has_slow_walk_ended = state.slow_walks.values().any(Walk::has_ended);
+        let shortages = &mut state.shortages;
         let guard = self.clone();
         let disks = off_thread(move || {
             let disks = guard.read_disks();
@@ -332,30 +472,63 @@ impl DiskGuard {
                 }
             }
         }
-        if is_due {
-            self.judge(&mut shortages).await;
+        if is_due || has_slow_walk_ended {
+            self.judge(&mut state).await;
         }
         interval.max(MIN_POLL_INTERVAL)
     }
 
-    /// Freezes the tasks first, because measuring them can take longer than filling the reserve does.
-    async fn judge(self: &Arc<Self>, shortages: &mut Shortages) {
-        let tasks = self.all_tasks();
-        for task in &tasks {
-            let mut state = lock(&task.state);
-            state.is_partly_measured = state.container.is_none();
-        }
-        let guard = self.clone();
-        let to_freeze = tasks.clone();
-        let frozen = off_thread(move || {
-            let frozen = Frozen::new(&to_freeze);
-            guard.give_up_own_space();
-            frozen
+    /// Starts to measure a task that is held.
+    fn start_walk(&self, task: Arc<Task>, hold: Hold) -> Walk {
+        let (sender, result) =
+            watch::channel(Measured { task: task.clone(), terms: None, usage: None });
+        let engine = self.engine.clone();
+        let log_allowance = self.log_allowance;
+        tokio::spawn(async move {
+            // A stated size stays set aside while the task's files are counted.
+            let directory = task.directory.clone();
+            let terms = off_thread(move || ShareTerms::load(&directory)).await;
+            sender.send_modify(|measured| measured.terms = terms);
+            if timeout(ENGINE_TIMEOUT, task.find_storage(&*engine)).await.is_err() {
+                tracing::debug!(attempt = %task.directory.id, "measuring it without its layer");
+            }
+            sender.send_replace(measure_one(task, log_allowance).await);
         });
-        let frozen = frozen.await;
+        Walk { result, hold }
+    }
+
+    /// Freezes the tasks first, because measuring them can take longer than filling the reserve does.
+    /// A task whose walk is slow stays frozen alone, and is judged when that walk has ended.
+    async fn judge(self: &Arc<Self>, state: &mut CheckState) {
+        let mut earlier_walks = std::mem::take(&mut state.slow_walks);
+        let mut walks = Vec::new();
+        let mut to_walk = Vec::new();
+        for task in self.all_tasks() {
+            if let Some(walk) = earlier_walks.remove(&task.directory.id) {
+                walks.push(walk);
+                continue;
+            }
+            {
+                let mut task_state = lock(&task.state);
+                task_state.is_partly_measured = task_state.container.is_none();
+            }
+            let hold = task.freezer.hold();
+            to_walk.push((task, hold));
+        }
+        // This comes first, so that the tasks are thawed even if the judgement is cancelled.
+        self.has_frozen_task.fire();
+        self.update_freezes().await;
+        let guard = self.clone();
+        off_thread(move || guard.give_up_own_space()).await;
+
         // Files that are removed or added during the measurement must not make a disk look fuller.
         let before = self.read_disks_off_thread().await;
-        let measured = self.measure(tasks).await;
+        let new_walks = to_walk.into_iter().map(|(task, hold)| self.start_walk(task, hold));
+        let mut new_walks: Vec<_> = new_walks.collect();
+        wait_for_walks(&mut new_walks, MAX_WAIT_FOR_WALKS).await;
+        walks.extend(new_walks);
+        let (measured, holds) = collect_walks(walks, &mut state.slow_walks);
+        let shortages = &mut state.shortages;
         let after = self.read_disks_off_thread().await;
 
         let mut has_stopped_any = false;
@@ -369,14 +542,20 @@ impl DiskGuard {
                         Shortage { free_when_judged: 0, used_at_first: BTreeMap::new() }
                     });
                     shortage.free_when_judged = level.free;
-                    let holdings = holdings(&measured, device, resource, shortage);
-                    has_stopped_any |=
-                        self.stop_offenders(&measured, holdings, resource, level).await;
+                    let (holdings, capacity_before) = {
+                        let surveys = lock(&self.surveys);
+                        let survey = surveys.get(&(device, resource));
+                        let holdings = holdings(&measured, device, resource, shortage, survey);
+                        (holdings, survey.map(|survey| survey.capacity))
+                    };
+                    has_stopped_any |= self
+                        .stop_offenders(&measured, holdings, resource, level, capacity_before)
+                        .await;
                 }
             }
         }
         if has_stopped_any {
-            self.hold(frozen, &measured).await;
+            self.hold_until_room(holds);
         }
     }
 
@@ -405,10 +584,11 @@ impl DiskGuard {
         mut holdings: Vec<Holding>,
         resource: DiskResource,
         level: Level,
+        capacity_before: Option<u64>,
     ) -> bool {
         let mut has_stopped_any = false;
         while let Some(Offender { position, share }) =
-            find_offender(level, resource.negligible(), &holdings)
+            find_offender(level, capacity_before, resource.negligible(), &holdings)
         {
             let Holding { used, stated, .. } = holdings[position];
             let excess = match (resource, stated) {
@@ -429,11 +609,7 @@ impl DiskGuard {
 
     /// Keeps the other tasks frozen until the offenders' files have made room, so that none of their
     /// writes fails. It does not wait, because the offenders' ends are checked under the same lock.
-    async fn hold(self: &Arc<Self>, frozen: Frozen, measured: &[Measured]) {
-        let leaving = measured.iter().filter(|one| one.task.is_leaving());
-        let dying: Vec<_> = leaving.filter_map(|one| one.task.processes()).collect();
-        // Under cgroup v1, a frozen process does not even die.
-        off_thread(move || dying.iter().for_each(thaw)).await;
+    fn hold_until_room(self: &Arc<Self>, holds: Vec<Hold>) {
         let guard = self.clone();
         tokio::spawn(async move {
             let began = Instant::now();
@@ -445,27 +621,65 @@ impl DiskGuard {
             {
                 sleep(5 * MIN_POLL_INTERVAL).await;
             }
-            // A thaw in the middle of a later check would let a task write while it is measured.
-            let _no_check_runs = guard.shortages.lock().await;
-            off_thread(move || drop(frozen)).await;
+            drop(holds);
         });
     }
 }
 
 /// The attempts that still have their scratch files. This blocks.
-fn recover_tasks(state_dir: &StateDir) -> io::Result<BTreeMap<AttemptId, Arc<Task>>> {
-    let directories = state_dir.attempts()?.into_iter().map(|id| state_dir.attempt(id));
-    let live = directories.filter(|directory| directory.scratch("run").exists());
-    Ok(live.map(|directory| (directory.id, Arc::new(Task::recover(directory)))).collect())
+fn recover_tasks(
+    state_dir: &StateDir,
+    uptime: &Arc<Uptime>,
+) -> io::Result<BTreeMap<AttemptId, Arc<Task>>> {
+    let mut tasks = BTreeMap::new();
+    for id in state_dir.attempts()? {
+        let directory = state_dir.attempt(id);
+        if directory.scratch("run").exists() {
+            tasks.insert(id, Arc::new(Task::recover(directory, uptime.clone())));
+        }
+    }
+    Ok(tasks)
 }
 
-async fn measure_one(task: Arc<Task>) -> Measured {
+async fn measure_one(task: Arc<Task>, log_allowance: Bytes) -> Measured {
     off_thread(move || {
         let terms = ShareTerms::load(&task.directory);
-        let usage = task.measure();
+        let usage = Some(task.measure(log_allowance));
         Measured { task, terms, usage }
     })
     .await
+}
+
+async fn wait_for_walks(walks: &mut [Walk], max_wait: Duration) {
+    let all_ended = async {
+        for walk in walks {
+            // A walk is dropped without a result only when the agent is stopping.
+            let _has_result = walk.result.wait_for(|one| one.usage.is_some()).await.is_ok();
+        }
+    };
+    if timeout(max_wait, all_ended).await.is_err() {
+        tracing::info!("judging the tasks before all their files are counted");
+    }
+}
+
+/// Returns what is known of each task, and the holds of the tasks that have been measured. The other
+/// walks go to `slow_walks`, with their holds.
+fn collect_walks(
+    walks: Vec<Walk>,
+    slow_walks: &mut BTreeMap<AttemptId, Walk>,
+) -> (Vec<Measured>, Vec<Hold>) {
+    let mut measured = Vec::new();
+    let mut holds = Vec::new();
+    for walk in walks {
+        let known = walk.result.borrow().clone();
+        if known.usage.is_some() {
+            holds.push(walk.hold);
+        } else {
+            slow_walks.insert(known.task.directory.id, walk);
+        }
+        measured.push(known);
+    }
+    (measured, holds)
 }
 
 /// Each task's use of one resource of a disk, in the order of `measured`.
@@ -474,25 +688,33 @@ fn holdings(
     device: Device,
     resource: DiskResource,
     shortage: &mut Shortage,
+    survey: Option<&Survey>,
 ) -> Vec<Holding> {
     let largest = measured.iter().filter_map(|one| Some(one.terms?.memory.0)).max();
     let mut holdings = Vec::new();
     let mut used_at_first = BTreeMap::new();
-    for Measured { task, terms, usage } in measured {
+    for one in measured {
+        let Measured { task, terms, usage } = one;
         let id = task.directory.id;
-        let used = usage.get(&device).map_or(0, |on_disk| resource.amount(*on_disk));
-        let at_first = shortage.used_at_first.get(&id).copied().unwrap_or(used);
-        used_at_first.insert(id, at_first);
+        let used = one.used(device, resource);
+        let at_first = shortage.used_at_first.get(&id).copied().or(used);
+        if let Some(at_first) = at_first {
+            used_at_first.insert(id, at_first);
+        }
+        let surveyed = survey.and_then(|survey| survey.used.get(&id).copied());
+        let used_before = if task.is_recovered { surveyed.or(at_first) } else { surveyed };
         let stated = match resource {
             DiskResource::Space => terms.and_then(|terms| terms.stated),
             DiskResource::Inodes => None,
         };
         holdings.push(Holding {
-            used,
+            used: used.unwrap_or(0),
             stated: stated.map(|size| size.0),
             weight: terms.map(|terms| terms.memory.0).or(largest).unwrap_or(1),
-            used_at_first: at_first,
+            used_before: used_before.unwrap_or(0),
+            used_at_first: at_first.unwrap_or(0),
             is_leaving: task.is_leaving(),
+            is_partly_counted: !usage.as_ref().is_some_and(|usage| usage.is_whole),
         });
     }
     shortage.used_at_first = used_at_first;
@@ -507,4 +729,34 @@ fn mount_point(device: Device, mut directory: PathBuf) -> PathBuf {
         directory.pop();
     }
     directory
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_walk_that_does_not_end_keeps_only_its_own_task_frozen() {
+        let uptime = Arc::new(Uptime::open().unwrap());
+        let [slow, quick] = ["1-0-1", "2-0-1"].map(|id| {
+            let directory = AttemptDirectory::at(Path::new("/nonexistent"), id.parse().unwrap());
+            Arc::new(Task::new(directory, uptime.clone()))
+        });
+        let walk = |task: &Arc<Task>, usage: Option<Usage>| {
+            let (sender, result) =
+                watch::channel(Measured { task: task.clone(), terms: None, usage });
+            (sender, Walk { result, hold: task.freezer.hold() })
+        };
+        let (_still_walking, slow_walk) = walk(&slow, None);
+        let (_, quick_walk) = walk(&quick, Some(Usage::default()));
+        let mut walks = vec![slow_walk, quick_walk];
+        wait_for_walks(&mut walks, Duration::ZERO).await;
+
+        let mut slow_walks = BTreeMap::new();
+        drop(collect_walks(walks, &mut slow_walks));
+        assert!(slow.update_freeze());
+        assert!(!quick.update_freeze());
+    }
 }

@@ -73,6 +73,22 @@ impl Processes {
         fs::write(self.cgroup.join(file), value)
     }
 
+    /// Whether the cgroup is frozen, or is being frozen.
+    pub fn is_frozen(&self) -> bool {
+        let (file, thawed) = match self.version {
+            CgroupVersion::V1 => ("freezer.state", "THAWED"),
+            CgroupVersion::V2 => ("cgroup.freeze", "0"),
+        };
+        // The cgroup goes when its container ends.
+        fs::read_to_string(self.cgroup.join(file)).is_ok_and(|state| state.trim() != thawed)
+    }
+
+    /// Processes whose cgroup is a plain directory.
+    #[cfg(test)]
+    pub fn in_cgroup(cgroup: &Path) -> Self {
+        Self { init: 0, cgroup: cgroup.to_owned(), version: CgroupVersion::V2 }
+    }
+
     fn pids(&self) -> Vec<i32> {
         let listed = fs::read_to_string(self.cgroup.join("cgroup.procs")).unwrap_or_default();
         // A process that is outside the agent's namespace is listed as 0.

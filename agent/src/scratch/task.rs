@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs, io,
     os::unix::fs::MetadataExt,
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -12,10 +12,11 @@ use std::{
 use remuda_bundles::tree::{DiskUsage, measure};
 use remuda_client::{files::if_present, lock};
 use remuda_common::{base::units::Bytes, job::ending::ScratchExcess, protocol::agent::Launch};
+use remuda_wire::{fence::LEASE, uptime::Uptime};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::timeout};
 
-use super::{disk::Device, processes::Processes};
+use super::{disk::Device, freezer::Freezer, processes::Processes};
 use crate::{
     base::off_thread,
     runtime::{ContainerEngine, ContainerName, ContainerStorage},
@@ -69,7 +70,17 @@ pub(super) struct TaskState {
     pub is_partly_measured: bool,
     /// `None` until the engine has been asked.
     pub storage: Option<ContainerStorage>,
+    /// The guard knows the disks that `storage` is on.
+    pub are_disks_watched: bool,
     pub has_ended: bool,
+}
+
+/// What a task takes up on each disk.
+#[derive(Default, Clone)]
+pub(super) struct Usage {
+    pub by_disk: BTreeMap<Device, DiskUsage>,
+    /// Whether every file has been counted.
+    pub is_whole: bool,
 }
 
 /// An attempt that may have files on the node.
@@ -78,25 +89,43 @@ pub(super) struct Task {
     pub state: Mutex<TaskState>,
     /// Why the task is being stopped, once it is.
     pub excess: watch::Sender<Option<ScratchExcess>>,
+    pub freezer: Freezer,
+    /// An earlier run of the agent has started the task, so its files may be of any age.
+    pub is_recovered: bool,
 }
 
 impl Task {
-    pub fn new(directory: AttemptDirectory) -> Self {
-        Self { directory, state: Mutex::default(), excess: watch::Sender::new(None) }
+    pub fn new(directory: AttemptDirectory, uptime: Arc<Uptime>) -> Self {
+        Self {
+            freezer: Freezer::new(directory.fence().join(LEASE), uptime),
+            directory,
+            state: Mutex::default(),
+            excess: watch::Sender::new(None),
+            is_recovered: false,
+        }
     }
 
     /// Takes up a task that an earlier run of the agent has left, and perhaps has left frozen. That cannot
     /// wait for the task's supervisor, which starts only when a head has answered. This blocks.
-    pub fn recover(directory: AttemptDirectory) -> Self {
+    pub fn recover(directory: AttemptDirectory, uptime: Arc<Uptime>) -> Self {
         let saved = fs::read(directory.cgroup_file()).ok();
         let processes: Option<Processes> =
             saved.and_then(|json| serde_json::from_slice(&json).ok());
-        if let Some(processes) = &processes {
-            thaw(processes);
+        let mut task = Self::new(directory, uptime);
+        task.is_recovered = true;
+        if let Some(processes) = &processes
+            && processes.is_frozen()
+        {
+            task.freezer.adopt(processes.clone());
         }
-        let task = Self::new(directory);
         lock(&task.state).processes = processes;
+        task.update_freeze();
         task
+    }
+
+    /// Freezes or thaws the task. Returns whether another update is needed soon. This blocks.
+    pub fn update_freeze(&self) -> bool {
+        self.freezer.update(self.processes())
     }
 
     /// Finds the running container's processes, and notes them for [`Self::recover`]. This blocks.
@@ -137,21 +166,30 @@ impl Task {
     /// see the engine's. This blocks.
     pub fn directories(&self) -> Vec<(Device, PathBuf)> {
         let ContainerStorage { layer, volumes } = self.state().storage.unwrap_or_default();
-        let all = [self.directory.root().to_owned()].into_iter().chain(layer).chain(volumes);
+        let all = [self.directory.scratch("")].into_iter().chain(layer).chain(volumes);
         all.filter_map(|directory| Some((directory.metadata().ok()?.dev(), directory))).collect()
     }
 
-    /// What the task takes up on each disk. This blocks.
-    pub fn measure(&self) -> BTreeMap<Device, DiskUsage> {
-        let mut usage = BTreeMap::<Device, DiskUsage>::new();
+    /// Measures the task's files. Its log is remuda's own, so only what the log directory has beyond
+    /// `log_allowance` counts. This blocks.
+    pub fn measure(&self, log_allowance: Bytes) -> Usage {
         let deadline = Instant::now() + MEASURE_TIMEOUT;
-        for (device, directory) in self.directories() {
-            match measure(&directory, deadline) {
-                Ok(measured) => *usage.entry(device).or_default() += measured,
-                Err(error) => tracing::debug!("cannot measure {}: {error}", directory.display()),
-            }
+        let mut by_disk = BTreeMap::<Device, DiskUsage>::new();
+        let log = self.directory.log();
+        if let Ok(metadata) = log.metadata() {
+            let mut in_log = measure_directory(&log, deadline);
+            in_log.bytes -= log_allowance;
+            by_disk.insert(metadata.dev(), in_log);
         }
-        let Some(processes) = self.processes() else { return usage };
+        for (device, directory) in self.directories() {
+            *by_disk.entry(device).or_default() += measure_directory(&directory, deadline);
+        }
+        self.add_deleted_files(&mut by_disk, deadline);
+        Usage { by_disk, is_whole: Instant::now() < deadline }
+    }
+
+    fn add_deleted_files(&self, usage: &mut BTreeMap<Device, DiskUsage>, deadline: Instant) {
+        let Some(processes) = self.processes() else { return };
         let layer = self.state().storage.and_then(|storage| storage.layer);
         let layer_device = layer.and_then(|layer| Some(layer.metadata().ok()?.dev()));
         let root_device = processes.root_device();
@@ -162,13 +200,6 @@ impl Task {
                 *on_disk += file;
             }
         }
-        usage
-    }
-
-    /// The part of [`Self::measure`] that is in the log directory. This blocks.
-    pub fn measure_log(&self) -> Bytes {
-        let deadline = Instant::now() + MEASURE_TIMEOUT;
-        measure(&self.directory.log(), deadline).unwrap_or_default().bytes
     }
 
     /// Kills the task, or cuts its preparation short.
@@ -182,7 +213,11 @@ impl Task {
             if let Err(error) = task.record(excess) {
                 tracing::warn!(attempt = %id, "cannot record why it is stopped: {error}");
             }
-            task.processes().is_some_and(|processes| processes.kill())
+            let is_killed = task.processes().is_some_and(|processes| processes.kill());
+            if is_killed {
+                task.freezer.let_die();
+            }
+            is_killed
         });
         if !is_killed.await
             && let Some(container) = self.state().container
@@ -207,34 +242,33 @@ impl Task {
     }
 }
 
-/// Keeps tasks frozen until it is dropped.
-pub(super) struct Frozen(Vec<Processes>);
-
-impl Frozen {
-    /// A task that cannot be frozen is measured while it runs. This blocks.
-    pub fn new(tasks: &[Arc<Task>]) -> Self {
-        let processes = tasks.iter().filter_map(|task| task.processes());
-        let frozen = Self(processes.collect());
-        for processes in &frozen.0 {
-            if let Err(error) = processes.set_frozen(true) {
-                tracing::debug!("cannot freeze a task: {error}");
-            }
-        }
-        frozen
-    }
+/// This blocks.
+fn measure_directory(directory: &Path, deadline: Instant) -> DiskUsage {
+    measure(directory, deadline).unwrap_or_else(|error| {
+        tracing::debug!("cannot measure {}: {error}", directory.display());
+        DiskUsage::default()
+    })
 }
 
-impl Drop for Frozen {
-    fn drop(&mut self) {
-        for processes in &self.0 {
-            thaw(processes);
-        }
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-pub(super) fn thaw(processes: &Processes) {
-    if let Err(error) = processes.set_frozen(false) {
-        // The container has ended, or the agent could not have frozen it.
-        tracing::debug!("cannot thaw a task: {error}");
+    #[test]
+    fn a_log_directory_counts_only_beyond_its_allowance() {
+        let root = tempfile::tempdir().unwrap();
+        let directory = AttemptDirectory::at(root.path(), "1-0-1".parse().unwrap());
+        let content = vec![1; Bytes::mib(3).length()];
+        for place in [directory.log(), directory.workspace()] {
+            fs::create_dir_all(&place).unwrap();
+            fs::write(place.join("data"), &content).unwrap();
+        }
+        let task = Task::new(directory, Arc::new(Uptime::open().unwrap()));
+        let mebibytes = |allowance: Bytes| {
+            let usage = task.measure(allowance);
+            usage.by_disk.values().map(|on_disk| on_disk.bytes.0).sum::<u64>() >> 20
+        };
+        assert_eq!(mebibytes(Bytes::mib(256)), 3);
+        assert_eq!(mebibytes(Bytes::mib(1)), 5);
     }
 }

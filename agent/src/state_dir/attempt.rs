@@ -93,9 +93,10 @@ impl AttemptDirectory {
         self.root.join(BASELINE)
     }
 
-    /// The directory that has all the attempt's files.
-    pub fn root(&self) -> &Path {
-        &self.root
+    /// An attempt's directory that is in no state directory.
+    #[cfg(test)]
+    pub fn at(root: &Path, id: AttemptId) -> Self {
+        Self { id, root: root.to_owned(), unsaved: root.join(UNSAVED) }
     }
 
     pub fn disk_share_file(&self) -> PathBuf {

@@ -211,6 +211,22 @@ fn a_pull_that_runs_out_of_space_moves_to_another_node() {
 }
 
 #[test]
+fn a_pull_is_stopped_when_its_disk_reaches_the_reserve() {
+    let agent_limits = "least_free_for_pulls = '1M'";
+    let cluster = cluster_with(Setup { agent_limits, ..Setup::with_gpus(&[0]) });
+    let disk = cluster.sandbox.small_disk("images", "10m");
+    cluster.docker.inject("/info", Fault::Answer(200, json!({ "DockerRootDir": disk })));
+    let pull = cluster.docker.feed_pull();
+    cluster.alice.submit(&format!("--image {}", Image::unused_name()), "true");
+    pull.blocking_send(json!({ "id": "layer", "status": "Downloading" })).unwrap();
+    until("the pull has begun", || pull.capacity() == pull.max_capacity());
+    fs::write(disk.join("layer"), vec![1; 9 << 20]).unwrap();
+    until("the node stops the pull", || {
+        cluster.alice.call(&["events"]).ok().contains("has reached its reserve of 2 MiB")
+    });
+}
+
+#[test]
 fn no_pull_begins_on_a_disk_that_is_too_full() {
     let cluster = cluster(&[0]);
     let disk = cluster.sandbox.small_disk("images", "1m");
