@@ -170,6 +170,9 @@ pub struct Limits {
     pub mount_deadline: Seconds,
     #[serde(deserialize_with = "typed::<_, Bytes, _>")]
     pub clean_below: Bytes,
+    /// How long the node keeps a workspace whose results the store has not taken.
+    #[serde(deserialize_with = "typed::<_, Seconds, _>")]
+    pub workspace_retention: Seconds,
 }
 
 impl Default for Limits {
@@ -191,6 +194,7 @@ impl Default for Limits {
             pull_stall: Seconds::minutes(5),
             mount_deadline: Seconds(30),
             clean_below: Bytes::gib(10),
+            workspace_retention: Seconds::days(30),
         }
     }
 }

@@ -48,7 +48,7 @@ pub use self::{
     trace::Trace,
     upload_outputs::upload,
 };
-use crate::user::Account;
+use crate::{config::Limits, user::Account};
 
 /// Each transfer to or from the store holds a few chunks in memory.
 const MAX_CONCURRENT_TRANSFERS: usize = 8;
@@ -65,6 +65,8 @@ pub struct Transfers {
     hidden: Vec<PathBuf>,
     /// A download fails if it makes no progress for this long.
     stall_timeout: Seconds,
+    /// How long a workspace is kept whose results the store has not taken.
+    workspace_retention: Seconds,
     /// The credential has the current list of heads.
     credential: watch::Receiver<Credential>,
 }
@@ -73,7 +75,7 @@ impl Transfers {
     pub fn new(
         cache: Arc<Cache>,
         hidden: Vec<PathBuf>,
-        stall_timeout: Seconds,
+        limits: Limits,
         credential: watch::Receiver<Credential>,
     ) -> Self {
         let node = credential.borrow().name.clone();
@@ -87,7 +89,8 @@ impl Transfers {
             saving_permits,
             checkpoints,
             hidden,
-            stall_timeout,
+            stall_timeout: limits.pull_stall,
+            workspace_retention: limits.workspace_retention,
             credential,
         }
     }

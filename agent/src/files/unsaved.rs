@@ -1,14 +1,19 @@
 //! Workspaces that are kept on the node because the store has not taken their results.
 //!
-//! Such a workspace is the only copy, so neither its age nor a full disk removes it. It goes when its
-//! results are stored, when its user deletes the job's files, or when another attempt's results count.
-//! A user who has too much kept here gets no new workspace on this node.
+//! Such a workspace is the only copy, so a full disk does not remove it. It goes when its results are
+//! stored, when its user deletes the job's files, when another attempt's results count, or when it has
+//! been kept for as long as its job was told. A user who has too much kept here gets no new workspace
+//! on this node.
+//!
+//! A workspace's age is counted by the monotonic clock, and only while a head answers. So neither a
+//! wrong date nor an outage uses up the time that its user has to make room in the store.
 
 use std::{
+    collections::BTreeMap,
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use remuda_bundles::{Error, Listing, StoreClient};
@@ -19,7 +24,7 @@ use remuda_client::{
 use remuda_common::{
     base::{
         ids::{AttemptId, UserName},
-        units::Bytes,
+        units::{Bytes, Seconds},
     },
     job::{
         bundle::Bundle,
@@ -40,12 +45,15 @@ use super::{
 use crate::{
     base::off_thread,
     failure::Failure,
+    scratch::Levels,
     state_dir::{AttemptDirectory, BASELINE, UNSAVED, entries_by_age, remove_tree},
 };
 
 /// One user's kept workspaces may take this fraction of the disk before their jobs are turned away.
 const SHARE_DIVISOR: u64 = 10;
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A workspace's age is written down in steps of at most this long.
+const MAX_AGE_STEP: Seconds = Seconds::minutes(60);
 
 /// Where an attempt's checkpoint, or its outputs, are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,12 +77,17 @@ impl Whereabouts {
 }
 
 /// What is written beside a kept workspace.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Record {
     attempt: AttemptId,
     plan: Plan,
     /// The disk space that the whole workspace takes.
     size: Bytes,
+    #[serde(default)]
+    files: u64,
+    /// How long the workspace has been kept while a head was answering.
+    #[serde(default)]
+    age: Seconds,
     outputs: Whereabouts,
     checkpoint: Whereabouts,
 }
@@ -84,6 +97,14 @@ impl Record {
     fn load(kept: &Path) -> io::Result<Option<Self>> {
         let json = if_present(fs::read(kept.join(UNSAVED)))?;
         Ok(json.and_then(|json| serde_json::from_slice(&json).ok()))
+    }
+
+    /// Writes the record, unless a later attempt's workspace has replaced this one. This blocks.
+    fn save(&self, kept: &Path) -> io::Result<()> {
+        if is_of(kept, self.attempt)? {
+            replace(&kept.join(UNSAVED), &serde_json::to_vec(self)?, PRIVATE)?;
+        }
+        Ok(())
     }
 }
 
@@ -107,6 +128,13 @@ struct Usage {
 }
 
 impl Usage {
+    /// Whether this is more than one user may have kept, on a disk of the given size. A file system
+    /// with no fixed number of inodes reports none.
+    fn is_too_much_for(self, disk: Self) -> bool {
+        self.size.0 > disk.size.0 / SHARE_DIVISOR
+            || (disk.files > 0 && self.files > disk.files / SHARE_DIVISOR)
+    }
+
     /// Whether the workspace alone is over the share for which its task was stopped. Otherwise the
     /// excess was elsewhere, such as in /tmp, and is freed anyway.
     fn is_over_share(self, excess: &ScratchExcess) -> bool {
@@ -137,10 +165,15 @@ pub(super) async fn set_aside(
         tracing::warn!(attempt = %directory.id, "cannot measure its workspace: {error}");
         Usage::default()
     });
-    let size = usage.size;
-    let plan = Plan::clone(&results.plan);
-    let record =
-        serde_json::to_vec(&Record { attempt: directory.id, plan, size, outputs, checkpoint })?;
+    let record = serde_json::to_vec(&Record {
+        attempt: directory.id,
+        plan: Plan::clone(&results.plan),
+        size: usage.size,
+        files: usage.files,
+        age: Seconds(0),
+        outputs,
+        checkpoint,
+    })?;
     let directory = directory.clone();
     off_thread(move || {
         // Keeping what has filled the disk would stop the node's other tasks next.
@@ -152,6 +185,33 @@ pub(super) async fn set_aside(
     .await
 }
 
+/// The users whose kept workspaces take more than their share of the disk. This blocks.
+fn users_over_share(directory: &Path) -> io::Result<BTreeMap<UserName, Usage>> {
+    let mut by_user = BTreeMap::<UserName, Usage>::new();
+    for (_, record) in records(directory)? {
+        let usage = by_user.entry(record.plan.user.name).or_default();
+        usage.size += record.size;
+        usage.files += record.files;
+    }
+    let levels = Levels::read(directory, None)?;
+    let disk = Usage { size: Bytes(levels.space.total), files: levels.inodes.total };
+    by_user.retain(|_, usage| usage.is_too_much_for(disk));
+    Ok(by_user)
+}
+
+/// The node's warning for admins, which names the user who has the most kept. This blocks.
+pub fn warning(directory: &Path) -> Option<String> {
+    let path = directory.display();
+    let users = match users_over_share(directory) {
+        Ok(users) => users,
+        Err(error) => return Some(format!("cannot list the kept workspaces in {path}: {error}")),
+    };
+    let (user, Usage { size, files }) = users.into_iter().max_by_key(|(_, usage)| usage.size)?;
+    Some(format!(
+        "{path} holds {size} in {files} files of {user}'s results that the store has not taken"
+    ))
+}
+
 /// Fails if a user's kept workspaces take more than their share of this node's disk.
 pub(super) async fn require_room(
     directory: &AttemptDirectory,
@@ -160,13 +220,9 @@ pub(super) async fn require_room(
     let Some(unsaved) = directory.unsaved.parent().map(Path::to_owned) else { return Ok(()) };
     let user = user.clone();
     off_thread(move || {
-        let records = records(&unsaved)?;
-        let of_user = records.iter().filter(|(_, record)| record.plan.user.name == user);
-        let kept: Bytes = of_user.map(|(_, record)| record.size).sum();
-        let disk = nix::sys::statvfs::statvfs(&unsaved).map_err(io::Error::from)?;
-        if kept.0 <= disk.blocks().saturating_mul(disk.fragment_size()) / SHARE_DIVISOR {
+        let Some(Usage { size: kept, .. }) = users_over_share(&unsaved)?.remove(&user) else {
             return Ok(());
-        }
+        };
         let detail = format!(
             "the node keeps {kept} of {user}'s results that the store has not taken; `remuda files` shows what to delete"
         );
@@ -181,6 +237,9 @@ pub async fn store_when_possible(
     directory: PathBuf,
     interval: Duration,
 ) -> anyhow::Result<()> {
+    let age_step = MAX_AGE_STEP.min(transfers.workspace_retention);
+    // When each workspace was first seen, or last grew older.
+    let mut aged_at = BTreeMap::new();
     loop {
         tokio::time::sleep(interval).await;
         let to_read = directory.clone();
@@ -188,16 +247,30 @@ pub async fn store_when_possible(
             tracing::warn!("cannot list the kept workspaces: {error}");
             Vec::new()
         });
+        let mut earlier = std::mem::take(&mut aged_at);
         for (kept, record) in found {
             let attempt = record.attempt;
-            if let Err(error) = tend(&transfers, kept, record).await {
+            let mut since = earlier.remove(&attempt).unwrap_or_else(Instant::now);
+            let mut added_age = None;
+            if since.elapsed() >= age_step.duration() {
+                since = Instant::now();
+                added_age = Some(age_step);
+            }
+            aged_at.insert(attempt, since);
+            if let Err(error) = tend(&transfers, kept, record, added_age).await {
                 tracing::debug!(%attempt, "its workspace stays on the node: {error}");
             }
         }
     }
 }
 
-async fn tend(transfers: &Arc<Transfers>, kept: PathBuf, record: Record) -> Result<(), Error> {
+/// `added_age` counts only if a head answers.
+async fn tend(
+    transfers: &Arc<Transfers>,
+    kept: PathBuf,
+    mut record: Record,
+    added_age: Option<Seconds>,
+) -> Result<(), Error> {
     let mut results = Results {
         transfers: transfers.clone(),
         plan: record.plan.clone().into(),
@@ -207,7 +280,25 @@ async fn tend(transfers: &Arc<Transfers>, kept: PathBuf, record: Record) -> Resu
     let store = results.store(STORE_TIMEOUT).await?;
     let sizes = [record.outputs, record.checkpoint].map(Whereabouts::waiting_size);
     let needed = sizes.into_iter().flatten().reduce(|sum, size| sum + size);
-    match store.call(routes::agent::judge_kept_results()).await? {
+    let verdict = store.call(routes::agent::judge_kept_results()).await?;
+    if let Some(added_age) = added_age
+        && verdict.is_some()
+    {
+        record.age += added_age;
+        let retention = transfers.workspace_retention;
+        let kept = kept.clone();
+        if record.age >= retention {
+            let attempt = record.attempt;
+            let user = &record.plan.user.name;
+            tracing::warn!(%attempt, "{user}'s unstored results have expired after {retention}");
+            return Ok(off_thread(move || remove(&kept, attempt)).await?);
+        }
+        let to_save = record.clone();
+        if let Err(error) = off_thread(move || to_save.save(&kept)).await {
+            tracing::warn!(attempt = %record.attempt, "cannot note its workspace's age: {error}");
+        }
+    }
+    match verdict {
         Some(KeptVerdict::Store { room }) if needed.is_some_and(|needed| needed <= room) => {
             let file = kept.join(BASELINE);
             results.baseline = off_thread(move || Baseline::load(&file)).await?.into();
@@ -269,10 +360,7 @@ fn on_stored(kept: &Path, mut record: Record) -> io::Result<()> {
             *whereabouts = Whereabouts::Stored;
         }
     }
-    if is_of(kept, record.attempt)? {
-        replace(&kept.join(UNSAVED), &serde_json::to_vec(&record)?, PRIVATE)?;
-    }
-    Ok(())
+    record.save(kept)
 }
 
 /// This blocks.
@@ -282,4 +370,19 @@ fn remove(kept: &Path, attempt: AttemptId) -> io::Result<()> {
         remove_tree(kept)?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_may_have_a_tenth_of_the_space_and_of_the_inodes_kept() {
+        let usage = |size: u64, files: u64| Usage { size: Bytes(size), files };
+        let disk = usage(1000, 500);
+        assert!(!usage(100, 50).is_too_much_for(disk));
+        assert!(usage(101, 1).is_too_much_for(disk));
+        assert!(usage(1, 51).is_too_much_for(disk));
+        assert!(!usage(1, 51).is_too_much_for(usage(1000, 0)));
+    }
 }

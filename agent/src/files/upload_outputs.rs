@@ -175,7 +175,9 @@ async fn keep(
     unsaved::set_aside(results, directory, outputs, checkpoint)
         .await
         .map_err(|error| format!("{node} cannot keep its workspace either: {error}"))?;
-    let place = format!("{node} keeps its workspace in {}", directory.unsaved.display());
+    let retention = results.transfers.workspace_retention;
+    let path = directory.unsaved.display();
+    let place = format!("{node} keeps its workspace for {retention} in {path}");
     if [outputs, checkpoint].contains(&Whereabouts::OnlyOnNode) {
         return Ok(format!("{place}, where an admin can reach it"));
     }

@@ -27,9 +27,10 @@ use super::{address::address_seen_by_nats, disks::FailedHome};
 use crate::{
     base::{Capacity, Trigger, lookup::Lookup, off_thread, send_if_changed},
     config::{Config, Limits},
+    files::unsaved,
     gpu::{GpuBackend, Probe, monitor::Probes},
     runtime::{ContainerEngine, node_devices::NodeDevices},
-    state_dir::free_space,
+    state_dir::{UNSAVED, free_space},
 };
 
 /// A node's reason for having no GPUs, until its first probe has ended.
@@ -188,6 +189,8 @@ impl StatusTask {
         let devices = self.config.node_devices();
         let mut warnings = off_thread(move || missing_file_warnings(&devices)).await;
         warnings.extend(self.gpu_backend.status().warnings);
+        let kept = self.state_dir.join(UNSAVED);
+        warnings.extend(off_thread(move || unsaved::warning(&kept)).await);
         warnings.extend(self.inputs.memory_limit_failure.borrow().clone());
         if *self.inputs.is_memlock_refused.borrow() {
             warnings.push(

@@ -45,7 +45,7 @@ use std::{
 
 use anyhow::Context;
 pub use remuda_bundles::tree::remove as remove_tree;
-use remuda_client::files::{private_directory, replace};
+use remuda_client::files::{if_present, private_directory, replace};
 use remuda_common::{
     base::{
         error::UserError,
@@ -98,7 +98,10 @@ pub fn entries_by_age(directory: &Path) -> io::Result<BTreeSet<(SystemTime, Path
     let mut entries = BTreeSet::new();
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
-        entries.insert((entry.metadata()?.modified()?, entry.path()));
+        // An entry may be removed while the directory is read.
+        if let Some(metadata) = if_present(entry.metadata())? {
+            entries.insert((metadata.modified()?, entry.path()));
+        }
     }
     Ok(entries)
 }

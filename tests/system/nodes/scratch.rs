@@ -76,6 +76,28 @@ fn a_task_that_fills_the_disk_elsewhere_keeps_the_results_that_the_store_refuses
 }
 
 #[test]
+fn a_large_kept_workspace_is_shown_to_admins_and_expires_when_its_job_was_told() {
+    let sandbox = sandbox();
+    sandbox.small_disk("shared/state-a", "20m");
+    let agent_limits = "least_free_disk = '1M'";
+    let store = "quota = '1M'".to_owned();
+    let mut cluster =
+        Cluster::start(sandbox, Setup { agent_limits, store, ..Setup::with_gpus(&[0]) });
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let outcome = alice.run("--outputs model", "head -c 3000000 /dev/urandom > model");
+    assert_has!(outcome.stderr, "keeps its workspace for 30d");
+    let is_shown = || alice.json(&["nodes"]).to_string().contains("the store has not taken");
+    until("the node warns of it", is_shown);
+
+    cluster.kill_agent("a");
+    let config = fs::read_to_string(cluster.sandbox.path("a.toml")).unwrap();
+    cluster.sandbox.write("a.toml", config + "workspace_retention = '2s'\n");
+    cluster.start_agent("a");
+    until("it has expired", || !cluster.agent_state("a").join("unsaved/1-0").exists());
+    until("the warning has gone", || !is_shown());
+}
+
+#[test]
 fn a_task_may_use_a_disk_that_nobody_needs_until_another_has_asked_for_it() {
     let sandbox = sandbox();
     sandbox.small_disk("shared/state-a", "200m");
