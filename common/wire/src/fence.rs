@@ -9,8 +9,12 @@
 
 use std::{
     ffi::OsStr,
+    fs::File,
     io::{self, ErrorKind},
-    os::unix::ffi::OsStrExt,
+    os::{
+        fd::AsRawFd,
+        unix::{ffi::OsStrExt, fs::OpenOptionsExt},
+    },
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -23,6 +27,14 @@ pub const PLAN: &str = "plan";
 pub const LEASE: &str = "lease";
 
 const MAX_TICK: Duration = Duration::from_secs(1);
+
+// Linux's numbers for what the standard library has no name for.
+const O_PATH: i32 = 0o10_000_000;
+const ELOOP: i32 = 40;
+const ENOKEY: i32 = 126;
+const EKEYEXPIRED: i32 = 127;
+const EKEYREVOKED: i32 = 128;
+const EKEYREJECTED: i32 = 129;
 
 /// What the heads last said about an attempt.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -59,7 +71,8 @@ pub enum Look {
     /// Every disk has answered, and none has the mark.
     Clear,
     Marked,
-    /// A disk has failed to answer.
+    /// A disk has failed to answer. The other disks cannot speak for it: they may be the node's own,
+    /// or too full for a mark, so the silent disk may have the only one.
     Failed,
 }
 
@@ -110,21 +123,40 @@ impl Plan {
                 break;
             }
         }
-        is_there(directory.join(&self.mark).symlink_metadata().map(drop))
+        is_there(self.find_mark(directory))
     }
+
+    fn find_mark(&self, directory: &Path) -> io::Result<()> {
+        match directory.join(&self.mark).symlink_metadata() {
+            // A mark is made through a handle on its directory, so its whole path can be too long to use.
+            Err(error) if error.kind() == ErrorKind::InvalidFilename => {
+                let handle = File::options().read(true).custom_flags(O_PATH).open(directory)?;
+                let short_path = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
+                short_path.join(&self.mark).symlink_metadata().map(drop)
+            }
+            found => found.map(drop),
+        }
+    }
+}
+
+/// Whether an error says that a path leads to nothing, as with a loop of links or too long a name.
+pub fn leads_nowhere(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(ELOOP)
+        || matches!(
+            error.kind(),
+            ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::InvalidFilename
+        )
 }
 
 /// Tells a disk's answer that the user can reach no such path from the disk's failure to answer.
 fn is_there(result: io::Result<()>) -> io::Result<bool> {
     let Err(error) = result else { return Ok(true) };
-    match error.kind() {
-        ErrorKind::NotFound
-        | ErrorKind::NotADirectory
-        | ErrorKind::PermissionDenied
-        | ErrorKind::InvalidFilename
-        | ErrorKind::StaleNetworkFileHandle => Ok(false),
-        _ => Err(error),
-    }
+    // Without a valid Kerberos ticket, the job cannot write to that disk either.
+    let lacks_ticket =
+        matches!(error.raw_os_error(), Some(ENOKEY | EKEYEXPIRED | EKEYREVOKED | EKEYREJECTED));
+    let is_refused =
+        matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::StaleNetworkFileHandle);
+    if leads_nowhere(&error) || lacks_ticket || is_refused { Ok(false) } else { Err(error) }
 }
 
 /// What the init must do with the attempt's processes.
@@ -260,5 +292,27 @@ mod tests {
         assert_eq!(plan("no-such-mark").look(refresh), Look::Clear);
         assert_eq!(plan("uptime").look(refresh), Look::Marked);
         assert_eq!(plan("no-such-mark").look(|_| Err(ErrorKind::TimedOut.into())), Look::Failed);
+    }
+
+    #[test]
+    fn a_path_that_the_job_cannot_use_either_freezes_nothing() {
+        let plan = Plan { mark: "no-such-mark".to_owned(), directories: vec!["/proc".into()] };
+        let look_with = |number| plan.look(|_| Err(io::Error::from_raw_os_error(number)));
+        assert_eq!(look_with(EKEYEXPIRED), Look::Clear);
+        assert_eq!(look_with(ELOOP), Look::Clear);
+        const EIO: i32 = 5;
+        assert_eq!(look_with(EIO), Look::Failed);
+    }
+
+    #[test]
+    fn a_mark_is_found_even_if_its_whole_path_is_too_long() {
+        // This names /proc in 4,093 bytes, and a path may have 4,095.
+        let directory = PathBuf::from(format!("/proc{}", "/.".repeat(2044)));
+        let look_for = |mark: &str| {
+            let plan = Plan { mark: mark.to_owned(), directories: vec![directory.clone()] };
+            plan.look(|_| Ok(()))
+        };
+        assert_eq!(look_for("uptime"), Look::Marked);
+        assert_eq!(look_for("no-such-mark"), Look::Clear);
     }
 }

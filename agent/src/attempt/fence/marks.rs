@@ -15,6 +15,7 @@ use remuda_common::{
     job::ending::NextTry,
     protocol::agent::Launch,
 };
+use remuda_wire::fence::leads_nowhere;
 use tokio::time::timeout;
 
 use super::directories;
@@ -100,13 +101,8 @@ fn mark_each_disk(launch: &Launch, marks: &[Secret], hidden: &[PathBuf]) -> Resu
 /// Whether the job could not write there either. A path off the allow-list has no error number.
 fn is_closed_to_the_user(error: &io::Error) -> bool {
     error.raw_os_error().is_none()
-        || matches!(
-            error.kind(),
-            ErrorKind::NotFound
-                | ErrorKind::NotADirectory
-                | ErrorKind::PermissionDenied
-                | ErrorKind::ReadOnlyFilesystem
-        )
+        || leads_nowhere(error)
+        || matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem)
 }
 
 /// Creates the marks in the working directory. A mark is empty, so it needs no block of the disk.
@@ -119,4 +115,16 @@ fn create_here(marks: &[Secret]) -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+#[test]
+fn a_path_that_leads_nowhere_is_skipped_and_a_failing_disk_is_not() {
+    use nix::errno::Errno;
+
+    let is_skipped = |errno: Errno| is_closed_to_the_user(&errno.into());
+    assert!(is_skipped(Errno::ELOOP));
+    assert!(is_skipped(Errno::ENAMETOOLONG));
+    assert!(!is_skipped(Errno::EIO));
+    assert!(!is_skipped(Errno::EKEYEXPIRED), "the earlier attempt's node may have a ticket");
 }
