@@ -4,12 +4,12 @@ use std::{
     fs::{self, File},
     io::{ErrorKind, Write},
     path::Path,
-    time::Duration,
+    time::{Duration, Instant, SystemTime},
 };
 
 use remuda_wire::{
     frame::{self, Stream},
-    setup::{FOLLOWED, RUN, Setup},
+    setup::{FOLLOWED, FOLLOWED_LEASE, RUN, Setup},
     writer::{Fill, Refusal, Writer},
 };
 
@@ -28,6 +28,28 @@ pub struct Output {
     log: Writer,
     /// No file, one file for both streams, or a file for stdout followed by a file for stderr.
     copies: Vec<File>,
+    follower: FollowerLease,
+}
+
+/// Decides whether `remuda run` still reads the log. The lease counts from when the init has seen the
+/// time of [`FOLLOWED`] change, so a step of the date does not move it.
+#[derive(Default)]
+struct FollowerLease {
+    /// The file's latest modification time, and when that was first seen.
+    renewal: Option<(SystemTime, Instant)>,
+}
+
+impl FollowerLease {
+    /// `modified` is the file's modification time, or `None` if there is no file.
+    fn is_valid(&mut self, modified: Option<SystemTime>, now: Instant) -> bool {
+        let Some(modified) = modified else { return false };
+        let renewed_at = match self.renewal {
+            Some((known, seen_at)) if known == modified => seen_at,
+            _ => now,
+        };
+        self.renewal = Some((modified, renewed_at));
+        now.saturating_duration_since(renewed_at) < FOLLOWED_LEASE
+    }
 }
 
 /// Opens an output file in append mode, because other tasks may write to the same file.
@@ -51,22 +73,25 @@ fn disk_share(directory: &Path) -> u64 {
     disk.free.saturating_sub((disk.size / 20).min(MAX_DISK_RESERVE)) / 8
 }
 
-/// Whether the task should wait and write again. The alternative is a gap in its log.
-fn is_worth_waiting(refusal: &Refusal, fill: Fill) -> bool {
-    let is_followed = || Path::new(RUN).join(FOLLOWED).exists();
-    match refusal {
-        Refusal::Full(waited) => *waited < ROOM_TIMEOUT || is_followed(),
-        Refusal::Failed(error) => {
-            error.kind() == ErrorKind::StorageFull && fill == Fill::ToLimit && is_followed()
-        }
-    }
-}
-
 impl Output {
     pub fn new(setup: &Setup) -> Self {
         Self {
             log: Writer::new((&setup.log).into(), setup.log_limit, disk_share),
             copies: Vec::new(),
+            follower: FollowerLease::default(),
+        }
+    }
+
+    /// Whether the task should wait and write again. The alternative is a gap in its log.
+    fn is_worth_waiting(&mut self, refusal: &Refusal, fill: Fill) -> bool {
+        let file = Path::new(RUN).join(FOLLOWED).symlink_metadata();
+        let modified = file.and_then(|file| file.modified()).ok();
+        let is_followed = self.follower.is_valid(modified, Instant::now());
+        match refusal {
+            Refusal::Full(waited) => *waited < ROOM_TIMEOUT || is_followed,
+            Refusal::Failed(error) => {
+                error.kind() == ErrorKind::StorageFull && fill == Fill::ToLimit && is_followed
+            }
         }
     }
 
@@ -87,7 +112,7 @@ impl Output {
     pub fn try_write(&mut self, stream: Stream, bytes: &[u8], fill: Fill) -> bool {
         match self.log.try_write(stream, bytes, fill) {
             Ok(()) => {}
-            Err(refusal) if is_worth_waiting(&refusal, fill) => return false,
+            Err(refusal) if self.is_worth_waiting(&refusal, fill) => return false,
             Err(_) => self.log.write(stream, bytes),
         }
         self.copy(stream, bytes);
@@ -113,4 +138,19 @@ impl Output {
         }
         self.copy(Stream::Stderr, line.as_bytes());
     }
+}
+
+#[cfg(test)]
+#[test]
+fn a_task_waits_for_its_reader_only_while_the_heads_renew_the_lease() {
+    let began = Instant::now();
+    let after = |seconds| began + Duration::from_secs(seconds);
+    let date = |seconds| Some(SystemTime::UNIX_EPOCH + Duration::from_secs(seconds));
+    let mut lease = FollowerLease::default();
+    assert!(!lease.is_valid(None, after(0)));
+    assert!(lease.is_valid(date(500), after(0)));
+    assert!(lease.is_valid(date(510), after(10)));
+    assert!(lease.is_valid(date(510), after(39)));
+    assert!(!lease.is_valid(date(510), after(40)));
+    assert!(lease.is_valid(date(7), after(600)), "a renewal counts even if the date has gone back");
 }

@@ -19,6 +19,7 @@ use remuda_wire::{
     setup::{FIREWALL_HOLD, FOLLOWED, HOLD},
     writer,
 };
+use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW, utimensat};
 
 use super::{BASELINE, UNSAVED, remove_tree};
 
@@ -36,6 +37,18 @@ fn open_untrusted(path: &Path) -> io::Result<File> {
         .read(true)
         .custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits())
         .open(path)
+}
+
+/// Creates a file, or sets the times of whatever has its name. No link is followed.
+fn touch(path: &Path) -> io::Result<()> {
+    match File::create_new(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
+            let times = Timestamps { last_access: now, last_modification: now };
+            Ok(utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+        }
+        created => created.map(drop),
+    }
 }
 
 /// An agent that is not root runs only its own user's jobs, so its files have the right owner already.
@@ -222,15 +235,12 @@ impl AttemptDirectory {
         Ok(read_number(&self.root.join("excess"))?.map(Bytes))
     }
 
-    /// Tells the init whether `remuda run` reads the log. Does nothing once the attempt is cleared.
+    /// Tells the init whether `remuda run` reads the log, and renews that lease. Does nothing once the
+    /// attempt is cleared.
     pub fn set_followed(&self, is_followed: bool) -> io::Result<()> {
         let path = self.scratch("run").join(FOLLOWED);
-        let changed =
-            if is_followed { File::create_new(path).map(drop) } else { fs::remove_file(path) };
-        match changed {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            other => if_present(other).map(drop),
-        }
+        let changed = if is_followed { touch(&path) } else { fs::remove_file(path) };
+        if_present(changed).map(drop)
     }
 
     /// Returns `None` if the attempt has no log.

@@ -1,5 +1,7 @@
 //! How the agent sets up an init: its arguments, which are `KEY=VALUE...`, and its files.
 
+use std::time::Duration;
+
 /// The init's directory in the container. Only the job's user and the agent can enter it.
 pub const RUN: &str = "/.remuda/run";
 /// The socket in [`RUN`] on which the init accepts sessions.
@@ -13,8 +15,11 @@ pub const SECRETS: &str = "secrets";
 pub const COMMAND: &str = "command";
 /// A file in [`RUN`]. While it exists, the init does not start the command.
 pub const HOLD: &str = "hold";
-/// A file in [`RUN`]. While it exists, `remuda run` reads the log, so the init drops none of it.
+/// A file in [`RUN`], which says that `remuda run` reads the log, so that the init drops none of it.
+/// The file is a lease: the agent changes its modification time whenever the heads renew it.
 pub const FOLLOWED: &str = "followed";
+/// How long [`FOLLOWED`] counts without a renewal. It outlasts a change of leader.
+pub const FOLLOWED_LEASE: Duration = Duration::from_secs(30);
 /// With this as its only argument, the init exits with 0. That proves that a container can start.
 pub const CHECK: &str = "--check";
 /// Like [`HOLD`], but the agent removes this file when the task's firewall is up.

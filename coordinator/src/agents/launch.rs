@@ -25,7 +25,6 @@ use crate::{
     config::Config,
     ha::Endpoints,
     leader::Cluster,
-    logs::followers,
 };
 
 /// Answers agents' requests to launch. An attempt's spec and secrets are fetched apart from the
@@ -105,7 +104,7 @@ impl LaunchBuilder {
             replicas: replicas(job, attempt),
             inherited_env,
             process,
-            is_followed: followers::is_followed(accepted),
+            is_followed: accepted.process.attached,
             time_limit: spec.time_limit,
             cpus: grant.cpus,
             memory: grant.memory,

@@ -18,16 +18,16 @@ use remuda_common::{
     protocol::agent::{LogRead, LogRequest, LogStatus, MAX_LOG_REPLY},
 };
 use remuda_scheduler::Attempt;
-use remuda_wire::frame::Frames;
+use remuda_wire::{frame::Frames, setup::FOLLOWED_LEASE};
 use tokio::{
     sync::{SemaphorePermit, watch},
-    time::timeout,
+    time::{Instant, sleep_until, timeout},
 };
 
 use super::log_shipping::{LogShipper, Phase, Source, Status};
 use crate::{
     logs::{
-        followers::{self, Follower},
+        followers::Follower,
         piece::{self, StoredPiece},
         store::LogId,
         stored::{OLD_KEYS, parse_old_key},
@@ -48,6 +48,8 @@ const BUSY_PAUSE: Duration = Duration::from_millis(50);
 const IDLE_PAUSE: Duration = Duration::from_millis(500);
 /// A log that is no longer than this fits any limit, so it need not wait for a `run` that is away.
 const SHORT_LOG_BYTES: u64 = 4096;
+/// How often a task that waits for `run` is told to go on waiting.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(FOLLOWED_LEASE.as_secs() / 4);
 
 /// Why [`ship`] has returned.
 #[derive(PartialEq, Eq)]
@@ -84,7 +86,7 @@ pub(super) async fn ship(shipper: &LogShipper, source: &mut Source) -> anyhow::R
     };
 
     let id = LogId { user: job.user.name.clone(), node: name, attempt };
-    let follower = followers::is_followed(&job).then(|| shipper.store.followers.watch(attempt));
+    let follower = job.process.attached.then(|| shipper.store.followers.watch(attempt));
     let pieces = shipper.store.pieces(&id).await?;
     node.stored_end.send_replace(pieces.iter().map(|piece| piece.span.end).max().unwrap_or(0));
     let trimming = trim(shipper, id.clone(), node.stored_end.subscribe(), follower.clone());
@@ -158,6 +160,7 @@ async fn user_of(shipper: &LogShipper, id: JobId) -> anyhow::Result<UserName> {
 }
 
 /// Keeps telling the node how much of the log it may delete: what is stored, and what `run` has read.
+/// Each request also renews the lease under which the task waits for `run`.
 async fn trim(
     shipper: &LogShipper,
     id: LogId,
@@ -165,14 +168,17 @@ async fn trim(
     mut follower: Option<Follower>,
 ) -> anyhow::Result<Infallible> {
     let mut told = (0, follower.is_some());
+    // The first renewal is due at once, since the last leader's may be about to lapse.
+    let mut renew_at = Instant::now();
     loop {
-        let needed_from = follower.as_mut().and_then(Follower::needs_from);
+        let needed_from = follower.as_mut().and_then(Follower::holds_back_from);
         let offset = needed_from.unwrap_or(u64::MAX).min(*stored_end.borrow_and_update());
         let is_followed = needed_from.is_some();
-        if told != (offset, is_followed) {
+        if told != (offset, is_followed) || (is_followed && Instant::now() >= renew_at) {
             let request = LogRequest::Trim { attempt: id.attempt, offset, is_followed };
             shipper.store.ask_node(&id.node, request).await?;
             told = (offset, is_followed);
+            renew_at = Instant::now() + RENEWAL_INTERVAL;
         }
         let follower_changed = async {
             match &mut follower {
@@ -183,6 +189,7 @@ async fn trim(
         tokio::select! {
             Ok(()) = stored_end.changed() => {}
             () = follower_changed => {}
+            () = sleep_until(renew_at), if is_followed => {}
         }
     }
 }

@@ -10,7 +10,6 @@ use remuda_client::lock;
 use remuda_common::{
     api::logs::TASKS_FOLLOWED_AT_ONCE,
     base::ids::{AttemptId, JobId},
-    job::spec::Accepted,
 };
 use tokio::{
     sync::watch,
@@ -19,13 +18,6 @@ use tokio::{
 
 /// A `run` that has had no connection for this long is taken to be gone.
 const GRACE: Duration = Duration::from_secs(60);
-
-/// Whether a job's tasks wait for `remuda run`. A gang that has more tasks than `run` follows at
-/// once does not, because the tasks that wait would keep the followed ones from ending.
-pub(crate) fn is_followed(job: &Accepted) -> bool {
-    job.process.attached
-        && (job.spec.array.is_some() || job.spec.tasks().nth(TASKS_FOLLOWED_AT_ONCE).is_none())
-}
 
 /// What is known of one job's reader.
 struct Progress {
@@ -122,6 +114,17 @@ impl Follower {
         }
     }
 
+    /// Like [`Self::needs_from`], but `None` for a task whose turn to be read has not come. Such a task
+    /// must not wait for `run`: the tasks that `run` reads may be waiting for it, or for its GPUs.
+    pub fn holds_back_from(&mut self) -> Option<u64> {
+        let offset = self.needs_from()?;
+        let positions = &self.progress.borrow().positions;
+        // Until `run` has asked for as many logs as it reads at once, this one may be among them.
+        let has_turn =
+            positions.contains_key(&self.attempt.task) || positions.len() < TASKS_FOLLOWED_AT_ONCE;
+        has_turn.then_some(offset)
+    }
+
     pub fn is_connected(&self) -> bool {
         self.progress.borrow().connections > 0
     }
@@ -159,5 +162,25 @@ mod tests {
         assert_eq!(follower.needs_from(), Some(70));
         follower.changed().await;
         assert_eq!(follower.needs_from(), None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_task_waits_for_the_reader_only_once_it_has_its_turn() {
+        let followers = Followers::default();
+        let job = JobId(1);
+        let mut follower = followers.watch(AttemptId { job, task: 200, number: 1 });
+        assert_eq!(follower.holds_back_from(), Some(0), "the reader has yet to choose its tasks");
+
+        let read = |task| {
+            let connection = followers.connect(job, task);
+            connection.advance(1, 0);
+            connection
+        };
+        let _first_tasks: Vec<_> = (0..TASKS_FOLLOWED_AT_ONCE as u32).map(read).collect();
+        assert_eq!(follower.holds_back_from(), None);
+        assert_eq!(follower.needs_from(), Some(0), "the node keeps the finished log");
+
+        let _its_turn = read(200);
+        assert_eq!(follower.holds_back_from(), Some(0));
     }
 }
