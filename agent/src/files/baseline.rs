@@ -4,7 +4,7 @@ use std::{
     fs, io,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use remuda_bundles::Error;
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     checkpoint::CheckpointState,
-    snapshot::{Snapshot, node_time, visit},
+    snapshot::{Snapshot, Status, node_time, visit},
 };
 
 /// What an attempt has found in place, and so has not written.
@@ -24,20 +24,37 @@ pub(super) struct Baseline {
     pub given: Snapshot,
     /// The task's own files in the checkpoint that it has started with.
     pub restored: CheckpointState,
+    /// Nothing is known of the start: an earlier release has started the attempt, or the file is damaged.
+    #[serde(skip)]
+    pub is_missing: bool,
 }
 
 impl Baseline {
-    /// An attempt that has none counts as having written all its files. This blocks.
+    /// This blocks.
     pub fn load(file: &Path) -> io::Result<Self> {
-        let Some(json) = if_present(fs::read(file))? else { return Ok(Self::default()) };
+        let missing = Self { is_missing: true, ..Self::default() };
+        let Some(json) = if_present(fs::read(file))? else { return Ok(missing) };
         // A power cut can damage a workspace's baseline, which is not synced.
         Ok(serde_json::from_slice(&json).unwrap_or_else(|error| {
-            tracing::warn!("{} is damaged, so every file counts as new: {error}", file.display());
-            Self::default()
+            tracing::warn!("{} is damaged: {error}", file.display());
+            missing
         }))
     }
 
-    /// Saves the baseline of a workspace. Without it more is stored than need be, which does no harm,
+    /// Whether the attempt has created or changed a path in its workspace, which was filled by
+    /// `staged_at`. That date decides only if the baseline is missing. This blocks.
+    pub fn is_written(&self, path: &Path, staged_at: Option<SystemTime>) -> bool {
+        match staged_at {
+            Some(staged_at) if self.is_missing => {
+                let staged_at =
+                    staged_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+                Status::of(path).is_none_or(|status| status.changed > staged_at)
+            }
+            _ => self.given.is_new(path),
+        }
+    }
+
+    /// Saves the baseline of a workspace. The date of the staging can stand in for it,
     /// so the start does not wait for a sync. This blocks.
     pub fn save(&self, file: &Path) -> io::Result<()> {
         fs::write(file, serde_json::to_vec(self)?)
@@ -83,4 +100,24 @@ fn file_system_time() -> Duration {
         Ok(made) => Duration::new(made.ctime().unsigned_abs(), made.ctime_nsec() as u32),
         Err(_) => node_time(),
     }
+}
+
+#[cfg(test)]
+#[test]
+fn without_a_baseline_a_file_from_before_the_start_is_no_output() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("data");
+    fs::write(&file, "given").unwrap();
+    let written_at = SystemTime::UNIX_EPOCH + Status::of(&file).unwrap().changed;
+    let earlier = Some(written_at - Duration::from_secs(1));
+    let later = Some(written_at + Duration::from_secs(1));
+
+    let baseline_file = directory.path().join("baseline");
+    let missing = Baseline::load(&baseline_file).unwrap();
+    assert!(!missing.is_written(&file, later));
+    assert!(missing.is_written(&file, earlier));
+
+    Baseline::default().save(&baseline_file).unwrap();
+    let empty = Baseline::load(&baseline_file).unwrap();
+    assert!(empty.is_written(&file, later), "a date that has stepped back must lose no output");
 }

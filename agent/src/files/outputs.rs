@@ -10,7 +10,7 @@ use std::{
 use remuda_bundles::{Error, Listing, Reach, Stamp, reach};
 use remuda_common::{base::limits, job::files::InnerPath};
 
-use super::{plan::Plan, snapshot::Snapshot};
+use super::{baseline::Baseline, plan::Plan};
 
 /// What an attempt has left.
 pub(super) struct Outputs {
@@ -55,7 +55,7 @@ fn is_by_product(plan: &Plan, path: &Path) -> bool {
 /// else is, apart from directories.
 fn list_with_changes(
     plan: &Plan,
-    given: &Snapshot,
+    baseline: &Baseline,
     named: &[InnerPath],
 ) -> Result<Option<Listing>, Error> {
     let has_other_files = Cell::new(false);
@@ -63,7 +63,7 @@ fn list_with_changes(
         if named.iter().any(|pattern| is_match(pattern, path)) {
             return true;
         }
-        let is_result = !is_by_product(plan, path) && given.is_new(path);
+        let is_result = !is_by_product(plan, path) && baseline.is_written(path, plan.staged_at);
         if is_result && stamp.is_some() {
             has_other_files.set(true);
         }
@@ -72,16 +72,16 @@ fn list_with_changes(
     Ok(has_other_files.get().then_some(listing))
 }
 
-/// Lists an attempt's outputs. `given` has the files that were there before it started.
+/// Lists an attempt's outputs.
 ///
 /// An output path counts only if the job has written something there. In a shared directory, only
 /// what the job has written is collected. In a workspace, so is the rest of what the path matches.
-pub(super) fn list(plan: &Plan, given: &Snapshot, hidden: &[PathBuf]) -> Result<Outputs, Error> {
+pub(super) fn list(plan: &Plan, baseline: &Baseline, hidden: &[PathBuf]) -> Result<Outputs, Error> {
     let is_shared = plan.shared.is_some();
     let written = RefCell::new(BTreeSet::new());
     let older_files = RefCell::new(BTreeMap::new());
     let mut listing = list_matches(plan, &plan.outputs, hidden, |path, stamp| {
-        let is_new = given.is_new(path);
+        let is_new = baseline.given.is_new(path);
         for pattern in &plan.outputs {
             if written.borrow().contains(pattern) || !is_match(pattern, path) {
                 continue;
@@ -104,7 +104,7 @@ pub(super) fn list(plan: &Plan, given: &Snapshot, hidden: &[PathBuf]) -> Result<
     let mut has_other_files = false;
     if !is_shared {
         let with_changes =
-            if keeps_all_changes { list_with_changes(plan, given, &found)? } else { None };
+            if keeps_all_changes { list_with_changes(plan, baseline, &found)? } else { None };
         if let Some(with_changes) = with_changes {
             has_other_files = true;
             listing = with_changes;

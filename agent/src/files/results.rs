@@ -126,8 +126,7 @@ impl Results {
     }
 
     pub async fn list_outputs(&self) -> Result<Outputs, Error> {
-        self.read(|results, hidden| outputs::list(&results.plan, &results.baseline.given, hidden))
-            .await
+        self.read(|results, hidden| outputs::list(&results.plan, &results.baseline, hidden)).await
     }
 
     /// A client that retries each request for as long as `timeout`.
