@@ -19,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 /// What is known of a file, a link or a directory.
+#[derive(Clone, Copy)]
 pub(super) struct Status {
     pub is_directory: bool,
     pub size: u64,
@@ -67,6 +68,15 @@ fn key(path: &Path, status: &Status) -> u64 {
         hash.update(status.size.to_le_bytes());
         hash.update(status.modified.as_nanos().to_le_bytes());
     }
+    first_bytes(hash)
+}
+
+/// A hash of a path alone. Unlike the path, it can always be written as JSON.
+pub(super) fn path_key(path: &Path) -> u64 {
+    first_bytes(Sha256::new_with_prefix(path.as_os_str().as_bytes()))
+}
+
+fn first_bytes(hash: Sha256) -> u64 {
     hash.finalize().iter().take(8).fold(0, |key, byte| key << 8 | u64::from(*byte))
 }
 

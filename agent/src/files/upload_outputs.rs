@@ -24,7 +24,7 @@ use crate::{base::off_thread, state_dir::AttemptDirectory};
 /// How long the store may be unreachable. After that the attempt ends, and the node keeps its results.
 const STORE_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
-const MAY_BE_HALF_WRITTEN: &str = "it was stopped while it may have been writing its checkpoint, so that one is not kept; any earlier save still counts";
+const MAY_BE_HALF_WRITTEN: &str = "it ended while it may have been writing its checkpoint, so that one is not kept; any earlier save still counts";
 
 /// Why the store does not have an attempt's checkpoint, or its outputs.
 struct Unstored {
@@ -72,7 +72,7 @@ impl<OnProgress: FnMut(Progress)> Uploader<'_, OnProgress> {
         }
         let scan = self.results.list_checkpoint().await?;
         let seen = transfers.observe(self.directory.id, |seen| seen.clone());
-        if !seen.is_complete_at_end(self.exit, &baseline.restored, &scan.state) {
+        if !seen.is_complete_at_end(self.exit, &baseline.restored, &scan.state, &scan.entries) {
             self.saved.notes.push(MAY_BE_HALF_WRITTEN.to_owned());
             return Ok(());
         }

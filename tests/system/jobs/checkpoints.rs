@@ -92,15 +92,16 @@ fn a_checkpoint_that_is_rewritten_every_second_is_saved_and_older_saves_take_no_
 }
 
 #[test]
-fn a_kill_in_the_middle_of_a_write_does_not_replace_a_good_checkpoint() {
+fn a_kill_or_a_failure_in_the_middle_of_a_write_does_not_replace_a_good_checkpoint() {
     let cluster = cluster(&[0]);
     let alice = cluster.alice.on_laptop(&cluster.sandbox);
     let script = "case $REMUDA_ATTEMPT in
         1) echo whole > ck/a; echo whole > ck/b; exit 1;;
         2) printf ha > ck/a; kill -KILL $$;;
+        3) printf ha > ck/a; echo later > ck/b; exit 1;;
         *) cat ck/a ck/b;;
         esac";
-    let outcome = alice.run("--checkpoint ck --retries 2 --retry-delay 0s", script);
+    let outcome = alice.run("--checkpoint ck --retries 3 --retry-delay 0s", script);
     assert_eq!(outcome.stdout, "whole\nwhole\n");
     assert_has!(outcome.stderr, "may have been writing its checkpoint");
 

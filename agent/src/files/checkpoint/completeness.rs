@@ -8,7 +8,10 @@ use std::{path::PathBuf, time::Duration};
 
 use remuda_common::{job::ending::Exit, protocol::agent::CHECKPOINT_SETTLE_TIME};
 
-use super::CheckpointState;
+use super::{
+    CheckpointState,
+    evidence::{self, Entry},
+};
 
 /// A pause must be this many times as long as the writing before it took.
 const PAUSE_FACTOR: u32 = 10;
@@ -109,22 +112,32 @@ pub(super) struct BeforeStop {
 }
 
 impl Observations {
-    /// Whether the state that an attempt has left is complete. It has started with `restored`.
+    /// Whether the state `left`, which consists of `entries`, is complete. The attempt has started
+    /// with `restored`.
     pub fn is_complete_at_end(
         &self,
         exit: &Exit,
         restored: &CheckpointState,
         left: &CheckpointState,
+        entries: &[Entry],
     ) -> bool {
         let last_complete = self.complete.as_ref().unwrap_or(restored);
         if left == last_complete {
             return true;
         }
         match *exit {
-            Exit::Finished { code, .. } => !KILLED_BY_SIGNAL.contains(&code),
-            Exit::AskedToRequeue | Exit::Interrupted { code: Some(0) } => true,
+            Exit::Finished { code: 0, .. }
+            | Exit::AskedToRequeue
+            | Exit::Interrupted { code: Some(0) } => true,
+            Exit::Finished { code, .. } if !KILLED_BY_SIGNAL.contains(&code) => {
+                evidence::is_whole(last_complete, left, entries)
+            }
             Exit::Interrupted { code: Some(code) } if code != KILLED_BY_SIGKILL => {
                 let Some(before) = &self.before_stop else { return false };
+                // A launcher may kill a worker that is slow to save, well within the grace period.
+                if evidence::has_truncated_file(last_complete, entries) {
+                    return false;
+                }
                 // If the checkpoint was at rest when the signal came, the job's handler has written it.
                 if before.was_complete {
                     return true;
@@ -148,21 +161,48 @@ mod tests {
     /// Files, each with its size and the millisecond at which it was written.
     type Files<'a> = &'a [(&'a str, u64, u64)];
 
-    fn state(files: Files<'_>) -> CheckpointState {
+    const LARGE: u64 = 1_000_000;
+
+    /// An entry that was written at one millisecond, and last changed at another. The name of a
+    /// directory ends with a slash.
+    fn entry(name: &str, size: u64, written_at: u64, changed_at: u64) -> Entry {
+        let status = Status {
+            is_directory: name.ends_with('/'),
+            size,
+            on_disk: Bytes(size),
+            inode: 0,
+            modified: Duration::from_millis(written_at),
+            changed: Duration::from_millis(changed_at),
+        };
+        Entry { path: name.into(), status }
+    }
+
+    fn written(files: Files<'_>) -> Vec<Entry> {
+        files.iter().map(|&(name, size, at)| entry(name, size, at, at)).collect()
+    }
+
+    fn state(entries: &[Entry]) -> CheckpointState {
         let mut state = CheckpointState::default();
-        for &(name, size, at) in files {
-            let at = Duration::from_millis(at);
-            let status = Status {
-                is_directory: false,
-                size,
-                on_disk: Bytes(size),
-                inode: 0,
-                modified: at,
-                changed: at,
-            };
-            state.files.insert(name.as_ref(), &status);
+        for entry in entries {
+            state.insert(&entry.path, &entry.status);
         }
         state
+    }
+
+    fn counts(seen: &Observations, exit: &Exit, restored: &[Entry], left: &[Entry]) -> bool {
+        seen.is_complete_at_end(exit, &state(restored), &state(left), left)
+    }
+
+    fn counts_after_failure(restored: Files<'_>, left: &[Entry]) -> bool {
+        counts(&Observations::default(), &Exit::with_code(1), &written(restored), left)
+    }
+
+    /// Whether `left` counts after a stop signal, which has found the checkpoint as `before`.
+    fn counts_after_signal(restored: &[Entry], before: &[Entry], left: &[Entry]) -> bool {
+        let was_complete = state(before) == state(restored);
+        let before_stop = BeforeStop { state: state(before), was_complete };
+        let seen = Observations { complete: None, before_stop: Some(before_stop) };
+        counts(&seen, &Exit::Interrupted { code: Some(143) }, restored, left)
     }
 
     /// Whether a job has a rhythm after a minute. It is looked at half a second after each second.
@@ -201,9 +241,9 @@ mod tests {
 
     #[test]
     fn what_a_killed_attempt_leaves_counts_only_if_it_was_seen_complete() {
-        let old = state(&[("a", 5, 1), ("b", 5, 1)]);
-        let half = state(&[("a", 5, 2), ("b", 5, 1)]);
-        let new = state(&[("a", 5, 2), ("b", 5, 2)]);
+        let old = written(&[("a", 5, 1), ("b", 5, 1)]);
+        let half = written(&[("a", 5, 2), ("b", 5, 1)]);
+        let new = written(&[("a", 5, 2), ("b", 5, 2)]);
         let unseen = Observations::default();
         for exit in [
             Exit::Finished { code: 137, signal: Some(9) },
@@ -213,22 +253,59 @@ mod tests {
             Exit::Interrupted { code: Some(143) },
             Exit::Interrupted { code: None },
         ] {
-            assert!(!unseen.is_complete_at_end(&exit, &old, &new), "{exit:?}");
-            let seen = Observations { complete: Some(new.clone()), before_stop: None };
-            assert!(seen.is_complete_at_end(&exit, &old, &new), "{exit:?}");
+            assert!(!counts(&unseen, &exit, &old, &new), "{exit:?}");
+            let seen = Observations { complete: Some(state(&new)), before_stop: None };
+            assert!(counts(&seen, &exit, &old, &new), "{exit:?}");
         }
-        for exit in [Exit::SUCCESS, Exit::with_code(1), Exit::Interrupted { code: Some(0) }] {
-            assert!(unseen.is_complete_at_end(&exit, &old, &new), "{exit:?}");
+        for exit in [Exit::SUCCESS, Exit::Interrupted { code: Some(0) }] {
+            assert!(counts(&unseen, &exit, &old, &half), "{exit:?}");
         }
 
-        let after_signal = |before: &CheckpointState, left| {
-            let before_stop = BeforeStop { state: before.clone(), was_complete: *before == old };
-            let seen = Observations { complete: None, before_stop: Some(before_stop) };
-            seen.is_complete_at_end(&Exit::Interrupted { code: Some(143) }, &old, left)
-        };
-        assert!(after_signal(&old, &new), "the handler has saved it");
-        assert!(after_signal(&new, &new));
-        assert!(!after_signal(&half, &half));
-        assert!(!after_signal(&half, &new));
+        assert!(counts_after_signal(&old, &old, &new), "the handler has saved it");
+        assert!(counts_after_signal(&old, &new, &new));
+        assert!(!counts_after_signal(&old, &half, &half));
+        assert!(!counts_after_signal(&old, &half, &new));
+    }
+
+    #[test]
+    fn a_save_that_was_cut_short_after_a_stop_signal_does_not_count() {
+        let old = written(&[("model", LARGE, 1)]);
+        assert!(counts_after_signal(&old, &old, &written(&[("model", LARGE - 64, 2)])));
+        assert!(counts_after_signal(&old, &old, &[entry("model", LARGE / 2, 2, 3)]));
+        assert!(!counts_after_signal(&old, &old, &written(&[("model", LARGE / 2, 2)])));
+    }
+
+    #[test]
+    fn a_torn_save_of_a_command_that_has_failed_does_not_count() {
+        let old: Files<'_> = &[("model", LARGE, 1), ("step", 2, 1)];
+        let cases: [(&str, Files<'_>, Files<'_>); 7] = [
+            ("a file is short", old, &[("model", LARGE / 2, 2), ("step", 2, 2)]),
+            ("a file is barely begun", old, &[("model", 100, 2), ("step", 2, 2)]),
+            ("a file is still old", old, &[("model", LARGE, 2), ("step", 2, 1)]),
+            ("a file is missing", old, &[("model", LARGE, 2)]),
+            ("a file is added", old, &[("model", LARGE, 1), ("step", 2, 1), ("next", 9, 2)]),
+            ("nothing shows the first save's size", &[], &[("model", LARGE, 2)]),
+            ("the disk was full", &[], &[("step", 0, 2)]),
+        ];
+        for (case, restored, left) in cases {
+            assert!(!counts_after_failure(restored, &written(left)), "{case}");
+        }
+        let one_of_two_renamed = [entry("model", LARGE, 2, 3), entry("step", 2, 1, 1)];
+        assert!(!counts_after_failure(old, &one_of_two_renamed));
+        let written_after_rename = [entry("2/", 0, 2, 3), entry("2/model", LARGE, 4, 4)];
+        assert!(!counts_after_failure(&[], &written_after_rename));
+    }
+
+    #[test]
+    fn a_whole_save_of_a_command_that_has_failed_counts() {
+        let old: Files<'_> = &[("model-9", LARGE, 1), ("step", 1, 1)];
+        assert!(counts_after_failure(old, &written(&[("model-10", LARGE, 2), ("step", 2, 2)])));
+        assert!(counts_after_failure(&[], &written(&[("step", 1, 2)])));
+        assert!(counts_after_failure(&[], &[entry("model", LARGE, 2, 3)]));
+
+        let mut with_renamed_directory = written(old);
+        with_renamed_directory.push(entry("10/", 0, 2, 3));
+        with_renamed_directory.extend(written(&[("10/a", LARGE * 2, 2), ("10/b", 0, 2)]));
+        assert!(counts_after_failure(old, &with_renamed_directory));
     }
 }
