@@ -9,7 +9,7 @@ use std::{
 };
 
 use remuda_harness::{Cli, Dev, RECOVERY_KEY, until};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{SMALL, sandbox};
 
@@ -40,28 +40,48 @@ pub fn words(line: &str) -> Vec<&str> {
     line.split(' ').collect()
 }
 
-/// Whether `new` has everything that `old` has. A later release may add keys and rows, and may reword a
-/// reason or a text. `home` differs because each sandbox has its own.
-pub fn is_subset(old: &Value, new: &Value) -> bool {
+/// Describes each part of `old` that `new` lacks. A later release may add keys and rows, and may reword
+/// a reason or a text. `home` differs because each sandbox has its own.
+fn losses(place: &str, old: &Value, new: &Value) -> Vec<String> {
     match (old, new) {
-        (Value::Object(old), _) => old.iter().all(|(key, old)| {
-            ["reason", "text", "home"].contains(&key.as_str()) || is_subset(old, &new[key])
-        }),
-        (Value::Array(old), Value::Array(new)) => {
-            old.iter().all(|old| new.iter().any(|new| is_subset(old, new)))
-        }
-        _ => old == new,
+        (Value::Object(old), _) => old
+            .iter()
+            .filter(|(key, _)| !["reason", "text", "home"].contains(&key.as_str()))
+            .flat_map(|(key, old)| losses(&format!("{place}.{key}"), old, &new[key]))
+            .collect(),
+        (Value::Array(old), Value::Array(rows)) if !rows.is_empty() => old
+            .iter()
+            .filter_map(|old| {
+                let by_row = rows.iter().map(|row| losses(&format!("{place}[]"), old, row));
+                by_row.min_by_key(Vec::len)
+            })
+            .flatten()
+            .collect(),
+        _ if old == new => Vec::new(),
+        _ => vec![format!("{place} was {old}, and is {new}")],
     }
+}
+
+/// Waits until each command in `answers` prints all that it printed in an earlier release.
+#[track_caller]
+pub fn until_answers_are_kept(cli: &Cli, answers: &Map<String, Value>) {
+    let mut printed = Vec::new();
+    until("the commands print all that they did", || {
+        let lost: Vec<String> = answers
+            .iter()
+            .flat_map(|(command, old)| losses(command, old, &cli.json(&words(command))))
+            .collect();
+        if lost != printed {
+            eprintln!("still lost: {lost:#?}");
+            printed = lost;
+        }
+        printed.is_empty()
+    });
 }
 
 fn assert_data_is_intact(dev: &Dev, format: &str) {
     let answers = fs::read_to_string(fixture(format, "answers.json")).unwrap();
-    let answers: Value = serde_json::from_str(&answers).unwrap();
-    for (command, old) in answers.as_object().unwrap() {
-        until(&format!("`{command}` has all that it had"), || {
-            is_subset(old, &dev.cli.json(&words(command)))
-        });
-    }
+    until_answers_are_kept(&dev.cli, &serde_json::from_str(&answers).unwrap());
     let node = dev.cli.json(&["nodes"])[1].take();
     assert_eq!([&node["state"], &node["labels"]["rack"]], ["drained", "r2"]);
     assert_eq!(dev.cli.call(&["logs", "1"]).ok(), "made\n");

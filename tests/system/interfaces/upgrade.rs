@@ -8,9 +8,9 @@ use std::{
 };
 
 use remuda_harness::{Cli, HEADS, Process, Sandbox, Site, ThreeHeads, assert_has, until};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::formats::{is_subset, words};
+use super::formats::{until_answers_are_kept, words};
 use crate::{SMALL, gate, noise};
 
 const NEW_BINARY: &str = env!("CARGO_BIN_EXE_remuda");
@@ -46,36 +46,33 @@ fn assert_counted_without_a_gap(user: &Cli, job: &str, flags: &[&str]) {
     }
 }
 
-/// What commands have printed about things that no longer change.
-struct Answers(Vec<(&'static str, Value)>);
-
-impl Answers {
-    fn record(root: &Cli) -> Self {
-        let commands = [
-            "show 1",
-            "show 2",
-            "show 3",
-            "show 4",
-            "user list",
-            "token list",
-            "node list",
-            "policy show",
-            "reserve list",
-            "usage --by job --since 2020-01-01",
-            "events --job 1",
-            "audit",
-        ];
-        Self(commands.map(|command| (command, root.json(&words(command)))).into())
-    }
-
-    #[track_caller]
-    fn assert_kept(&self, root: &Cli) {
-        for (command, old) in &self.0 {
-            until(&format!("`{command}` has all of {old:#}"), || {
-                is_subset(old, &root.json(&words(command)))
-            });
+/// What commands print about things that no longer change.
+fn record_answers(root: &Cli) -> Map<String, Value> {
+    let commands = [
+        "show 1",
+        "show 2",
+        "show 3",
+        "show 4",
+        "user list",
+        "token list",
+        "node list",
+        "policy show",
+        "reserve list",
+        "usage --by job --since 2020-01-01",
+        "events --job 1",
+        "audit",
+    ];
+    let mut answers: Map<String, Value> =
+        commands.iter().map(|command| (command.to_string(), root.json(&words(command)))).collect();
+    // The room for a waiting job depends on what runs.
+    answers["show 4"]["waiting"].as_object_mut().unwrap().remove("room_for");
+    // An upgrade gives people's tokens an expiry.
+    for token in answers["token list"].as_array_mut().unwrap() {
+        if token["user"] == "bob" {
+            token.as_object_mut().unwrap().remove("expires_at");
         }
     }
+    answers
 }
 
 /// Leaves one of each kind of thing that is stored. Jobs 1 to 3 have finished, and job 4 is held.
@@ -126,7 +123,8 @@ struct Running {
 impl Running {
     fn start(alice: &Cli, shared: &Path) -> Self {
         let count = count_until_go(shared);
-        let gang = alice.submit(&format!("{SMALL} --nodes 2 --gpus 1"), &count);
+        // Without a time limit, the gang would be kept off the node that is booked.
+        let gang = alice.submit(&format!("{SMALL} --nodes 2 --gpus 1 --time 1h"), &count);
         let dataset = shared.join("dataset");
         fs::create_dir(&dataset).unwrap();
         fs::write(dataset.join("row"), "precious").unwrap();
@@ -186,7 +184,7 @@ fn an_upgrade_loses_nothing_and_stops_no_job_and_the_old_backup_restores() {
     bob.call(&["login", &old_root.call(&words("user add bob --role admin")).ok()]).ok();
     fill(&old_root, &old_alice);
     until("the logs are stored", || site.sandbox.containers().len() == site.hosts.len());
-    let answers = Answers::record(&old_root);
+    let answers = record_answers(&old_root);
     old_root.call(&["backup", "old.backup"]).ok();
     let running = Running::start(&old_alice, &shared);
 
@@ -196,7 +194,7 @@ fn an_upgrade_loses_nothing_and_stops_no_job_and_the_old_backup_restores() {
     let root = site.hosts["head"].root.clone();
     let alice = site.user_on("head", "alice");
     site.until_ready("head", 2);
-    answers.assert_kept(&root);
+    until_answers_are_kept(&root, &answers);
     assert_eq!(bob.json(&["status"])["role"], "admin");
     for user in [&old_alice, &alice] {
         let flags = format!("{SMALL} --secret KEY");
@@ -219,7 +217,7 @@ fn an_upgrade_loses_nothing_and_stops_no_job_and_the_old_backup_restores() {
     }
     fs::write(shared.join("go"), "").unwrap();
     running.assert_all_end_well(&alice);
-    answers.assert_kept(&root);
+    until_answers_are_kept(&root, &answers);
     assert_contents_are_kept(&alice, "after-upgrade");
     assert_eq!(alice.run(&format!("{SMALL} --gpus 1"), "echo new").ok(), "new\n");
 
@@ -232,7 +230,7 @@ fn an_upgrade_loses_nothing_and_stops_no_job_and_the_old_backup_restores() {
     head.until_serving();
     site.until_ready("head", 2);
     assert_has!(root.call(&["review", "--confirm"]).stderr, "access is back");
-    answers.assert_kept(&root);
+    until_answers_are_kept(&root, &answers);
     assert_contents_are_kept(&alice, "after-restore");
 }
 
