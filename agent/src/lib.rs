@@ -9,6 +9,7 @@
 //! # Layers
 //!
 //! - `base`: the clock, backoff, blocking work and shell commands.
+//! - `disk`: a disk's free space, its reserve, and the ballast.
 //! - `failure`, `user`, `state_dir`, `bus`: failed starts, file access as a job's user, the state
 //!   directory, and the connection to NATS.
 //! - `runtime`: the `ContainerRuntime` trait, Docker, and the pins and firewalls around a container.
@@ -27,6 +28,7 @@ mod base;
 mod bus;
 mod config;
 pub mod control;
+mod disk;
 pub mod failure;
 mod files;
 pub mod gpu;

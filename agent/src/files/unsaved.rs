@@ -44,8 +44,8 @@ use super::{
 };
 use crate::{
     base::off_thread,
+    disk::Levels,
     failure::Failure,
-    scratch::Levels,
     state_dir::{AttemptDirectory, BASELINE, UNSAVED, entries_by_age, remove_tree},
 };
 

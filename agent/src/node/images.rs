@@ -17,10 +17,10 @@ use tokio::time::sleep;
 use crate::{
     base::off_thread,
     config::Limits,
+    disk::Levels,
     failure::Failure,
     files::Trace,
     runtime::{ContainerEngine, Image, OnProgress},
-    scratch::Levels,
     state_dir::ImageRecords,
 };
 

@@ -26,7 +26,6 @@ use tokio::{
 };
 
 use super::{
-    disk::{Ballast, Device, DiskResource, Level, Levels},
     freezer::Hold,
     shares::{Holding, Offender, capacity, find_offender},
     task::{Container, ShareTerms, Task, Usage},
@@ -34,6 +33,7 @@ use super::{
 use crate::{
     base::{Trigger, off_thread},
     config::Limits,
+    disk::{Ballast, Device, DiskResource, Level, Levels},
     failure::Failure,
     files::Cache,
     runtime::{ContainerEngine, ContainerName},

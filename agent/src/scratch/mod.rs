@@ -4,13 +4,11 @@
 //! When a disk reaches its reserve, all tasks are frozen and measured. If the tasks have caused the
 //! shortage, the one that is furthest over its share is stopped.
 //!
-//! - `disk`: a disk's free space, its reserve, and the ballast.
 //! - `shares`: who is over their share. No I/O.
 //! - `processes`, `freezer`, `task`: freezing, measuring and stopping one task.
 //! - `guard`: watches the disks and the tasks.
 //! - `offer`: how much space the node offers to the scheduler.
 
-mod disk;
 mod freezer;
 mod guard;
 mod offer;
@@ -18,4 +16,4 @@ mod processes;
 mod shares;
 mod task;
 
-pub use self::{disk::Levels, guard::DiskGuard, offer::ScratchOffer, task::ShareTerms};
+pub use self::{guard::DiskGuard, offer::ScratchOffer, task::ShareTerms};

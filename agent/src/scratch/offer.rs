@@ -10,10 +10,10 @@ use remuda_bundles::tree::measure;
 use remuda_common::base::units::Bytes;
 use tokio::{sync::watch, time::sleep};
 
-use super::disk::{Level, Levels};
 use crate::{
     base::off_thread,
     config::Limits,
+    disk::{Level, Levels},
     state_dir::{ATTEMPTS, CACHE},
 };
 

@@ -18,7 +18,7 @@ use remuda_common::base::units::Bytes;
 use rustix::fs::{AtFlags, CWD, Statx, StatxFlags, makedev, statx};
 use serde::{Deserialize, Serialize};
 
-use super::disk::Device;
+use crate::disk::Device;
 use crate::runtime::cgroup;
 
 /// The unit of `st_blocks`.

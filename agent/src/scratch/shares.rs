@@ -1,6 +1,6 @@
 //! Finds the task to stop when a disk runs low on space or on inodes. No I/O.
 
-use super::disk::Level;
+use crate::disk::Level;
 
 /// One task's use of a disk.
 #[derive(Debug, Default, Clone, Copy)]

@@ -16,9 +16,10 @@ use remuda_wire::{fence::LEASE, uptime::Uptime};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::timeout};
 
-use super::{disk::Device, freezer::Freezer, processes::Processes};
+use super::{freezer::Freezer, processes::Processes};
 use crate::{
     base::off_thread,
+    disk::Device,
     runtime::{ContainerEngine, ContainerName, ContainerStorage},
     state_dir::AttemptDirectory,
 };
