@@ -178,7 +178,8 @@ pub async fn run(config: Config) -> anyhow::Result<()> {
     let images = Arc::new(Images::new(engine.clone(), state_dir.images(), limits));
     let shared_memory = Arc::new(SharedMemory::new(&state_dir, published.jobs.subscribe()));
     let hidden = config.hidden_with(&state_dir.root);
-    let transfers = Arc::new(Transfers::new(cache.clone(), hidden, limits, credential.subscribe()));
+    let transfers = Transfers::new(cache.clone(), hidden, limits, credential.subscribe());
+    let transfers = Arc::new(transfers.context("cannot watch for changes to checkpoints")?);
     let checkpoints = files::watch_checkpoints(
         transfers.clone(),
         state_dir.clone(),

@@ -23,6 +23,7 @@ mod upload_outputs;
 use std::{
     collections::BTreeMap,
     fs::File,
+    io,
     path::PathBuf,
     sync::{Arc, Mutex},
 };
@@ -39,7 +40,7 @@ use remuda_common::{
 };
 use tokio::sync::{Semaphore, watch};
 
-use self::checkpoint::completeness::Observations;
+use self::checkpoint::{completeness::Observations, renames::Renames};
 pub use self::{
     cache::Cache,
     checkpoint::watcher::{look_before_stop, watch_checkpoints},
@@ -61,6 +62,7 @@ pub struct Transfers {
     /// Saves have permits of their own, so that they never hold up the start of the next job.
     saving_permits: Semaphore,
     checkpoints: Mutex<BTreeMap<AttemptId, Observations>>,
+    renames: Renames,
     /// The paths that no job may read.
     hidden: Vec<PathBuf>,
     /// A download fails if it makes no progress for this long.
@@ -77,22 +79,23 @@ impl Transfers {
         hidden: Vec<PathBuf>,
         limits: Limits,
         credential: watch::Receiver<Credential>,
-    ) -> Self {
+    ) -> io::Result<Self> {
         let node = credential.borrow().name.clone();
         let permits = Semaphore::new(MAX_CONCURRENT_TRANSFERS);
         let saving_permits = Semaphore::new(MAX_CONCURRENT_TRANSFERS);
         let checkpoints = Mutex::default();
-        Self {
+        Ok(Self {
             node,
             cache,
             permits,
             saving_permits,
             checkpoints,
+            renames: Renames::new()?,
             hidden,
             stall_timeout: limits.pull_stall,
             workspace_retention: limits.workspace_retention,
             credential,
-        }
+        })
     }
 
     /// Reads or adds to what has been seen of an attempt's checkpoint.
@@ -103,6 +106,7 @@ impl Transfers {
     /// Drops what is known of an attempt that has ended.
     pub fn forget(&self, attempt: AttemptId) {
         lock(&self.checkpoints).remove(&attempt);
+        self.renames.forget(attempt);
     }
 
     /// Where to call for an attempt now. The heads and the keys may have changed since its launch.

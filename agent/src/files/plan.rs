@@ -36,6 +36,9 @@ pub(super) struct Plan {
     pub outputs: Vec<InnerPath>,
     /// The checkpoint's directory, and its max size.
     pub checkpoint: Option<(InnerPath, Bytes)>,
+    /// The name under which the outputs take a checkpoint that may be half-written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unverified_checkpoint: Option<PathBuf>,
     #[serde(rename = "borrowed")]
     pub peer_files: PeerCheckpointFiles,
     #[serde(default)]
@@ -92,6 +95,7 @@ pub fn plan_upload(
         seen_as: base.unwrap_or(WORKSPACE.as_ref()).to_owned(),
         outputs: files.outputs.clone(),
         checkpoint,
+        unverified_checkpoint: None,
         peer_files: peer_files.clone(),
         is_in_gang: staging.is_in_gang,
         owes_outputs: staging.must_produce_outputs,

@@ -10,7 +10,12 @@ use std::{
 
 use remuda_bundles::{Error, Listing, StoreClient};
 use remuda_common::{
-    base::{error::excerpt, ids::IdempotencyKey, limits::DETAIL_CHARACTERS, units::Bytes},
+    base::{
+        error::excerpt,
+        ids::{AttemptId, IdempotencyKey},
+        limits::DETAIL_CHARACTERS,
+        units::Bytes,
+    },
     job::{bundle::Bundle, directories::AllowList, spec::Identity},
     protocol::agent::Progress,
 };
@@ -125,8 +130,31 @@ impl Results {
         self.read(|results, _| results.scan_checkpoint()).await
     }
 
+    /// Lists the checkpoint with what is known of renames in it, and watches it for more.
+    pub async fn watch_checkpoint(&self, attempt: AttemptId) -> Result<Scan, Error> {
+        self.read(move |results, _| {
+            let mut scan = results.scan_checkpoint()?;
+            if let Some((directory, _)) = &results.plan.checkpoint {
+                results.transfers.renames.mark(attempt, directory.path(), &mut scan.entries);
+            }
+            Ok(scan)
+        })
+        .await
+    }
+
     pub async fn list_outputs(&self) -> Result<Outputs, Error> {
-        self.read(|results, hidden| outputs::list(&results.plan, &results.baseline, hidden)).await
+        self.read(|results, hidden| {
+            let plan = &results.plan;
+            let mut outputs = outputs::list(plan, &results.baseline, hidden)?;
+            if let Some((directory, _)) = &plan.checkpoint
+                && let Some(name) = &plan.unverified_checkpoint
+            {
+                let checkpoint = results.scan_checkpoint()?.listing;
+                outputs.listing.append_renamed(checkpoint, directory.path(), name)?;
+            }
+            Ok(outputs)
+        })
+        .await
     }
 
     /// A client that retries each request for as long as `timeout`.

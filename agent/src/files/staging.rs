@@ -153,14 +153,15 @@ pub async fn stage(
     let given = off_thread(move || workspace.run(baseline::of_workspace));
     let given = given.await.map_err(failure("the workspace"))?;
     let peer_files = stager.checkpoints(checkpoints).await.map_err(failure("its checkpoint"))?;
-    let noted = note_workspace(&stager.workspace, directory, files, given, &peer_files);
+    let noted = note_workspace(transfers, &stager.workspace, directory, files, given, &peer_files);
     noted.await.map_err(failure("the workspace"))?;
     mark_inputs_as_cached(transfers, launch, files).await;
     Ok(peer_files)
 }
 
-/// Saves the baseline of a workspace that is filled.
+/// Saves the baseline of a workspace that is filled, and begins to watch its checkpoint.
 async fn note_workspace(
+    transfers: &Arc<Transfers>,
     workspace: &Workspace,
     directory: &AttemptDirectory,
     files: &Files,
@@ -168,14 +169,24 @@ async fn note_workspace(
     peer_files: &PeerCheckpointFiles,
 ) -> Result<(), Error> {
     let workspace = workspace.clone();
+    let transfers = transfers.clone();
+    let id = directory.id;
     let file = directory.baseline_file();
     let carried = files.checkpoint.clone();
     let peer_files = peer_files.clone();
     off_thread(move || {
         let mut baseline = Baseline { given, ..Baseline::default() };
         if let Some(Checkpoint::Relative(path)) = carried {
-            let scan = || checkpoint::scan(&path, limits::BUNDLE, &baseline.given, &peer_files);
-            baseline.restored = workspace.run(scan)?.state;
+            baseline.restored = workspace.run(|| {
+                // The init makes the directory too, and tells the user if it cannot.
+                if let Err(error) = make_directories(".".as_ref(), path.path()) {
+                    tracing::debug!(attempt = %id, "cannot make its checkpoint's directory: {error}");
+                }
+                let mut scan =
+                    checkpoint::scan(&path, limits::BUNDLE, &baseline.given, &peer_files)?;
+                transfers.renames.mark(id, path.path(), &mut scan.entries);
+                Ok(scan.state)
+            })?;
         }
         Ok(baseline.save(&file)?)
     })

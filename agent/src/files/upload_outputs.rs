@@ -1,6 +1,6 @@
 //! Uploads an attempt's checkpoint and outputs to the store, however it has ended.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, path::Path, sync::Arc, time::Duration};
 
 use remuda_bundles::{Error, Listing};
 use remuda_common::{
@@ -24,7 +24,7 @@ use crate::{base::off_thread, state_dir::AttemptDirectory};
 /// How long the store may be unreachable. After that the attempt ends, and the node keeps its results.
 const STORE_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
-const MAY_BE_HALF_WRITTEN: &str = "it ended while it may have been writing its checkpoint, so that one is not kept; any earlier save still counts";
+const MAY_BE_HALF_WRITTEN: &str = "it ended while it may have been writing its checkpoint, so it will not resume from that one; any earlier save still counts";
 
 /// Why the store does not have an attempt's checkpoint, or its outputs.
 struct Unstored {
@@ -67,13 +67,15 @@ impl<OnProgress: FnMut(Progress)> Uploader<'_, OnProgress> {
     /// An empty checkpoint is stored too, so that it replaces the last one.
     async fn checkpoint(&mut self) -> Result<(), Unstored> {
         let Results { plan, baseline, transfers, .. } = self.results.clone();
-        if plan.checkpoint.is_none() {
-            return Ok(());
-        }
-        let scan = self.results.list_checkpoint().await?;
+        let Some((directory, _)) = &plan.checkpoint else { return Ok(()) };
+        let scan = self.results.watch_checkpoint(self.directory.id).await?;
         let seen = transfers.observe(self.directory.id, |seen| seen.clone());
         if !seen.is_complete_at_end(self.exit, &baseline.restored, &scan.state, &scan.entries) {
             self.saved.notes.push(MAY_BE_HALF_WRITTEN.to_owned());
+            // A stopped attempt is not held up for this, as its task may be waiting to start again.
+            if !scan.state.files.is_empty() && !matches!(self.exit, Exit::Interrupted { .. }) {
+                self.add_checkpoint_to_outputs(directory.path());
+            }
             return Ok(());
         }
         if !plan.is_in_gang {
@@ -97,6 +99,16 @@ impl<OnProgress: FnMut(Progress)> Uploader<'_, OnProgress> {
         let is_as_restored = scan.state == baseline.restored;
         self.saved.checkpoint_part = Some(CheckpointPart { bundle, is_as_restored });
         Ok(())
+    }
+
+    /// A checkpoint that does not count may still be whole, and be the job's only model. Its new name
+    /// keeps it from replacing the last complete one in a fetch.
+    fn add_checkpoint_to_outputs(&mut self, directory: &Path) {
+        let id = self.directory.id;
+        let name = directory.with_added_extension(format!("unverified-{id}"));
+        let shown = excerpt(&name.to_string_lossy(), 100);
+        self.saved.notes.push(format!("`remuda fetch {}` brings it as {shown}", id.job));
+        Arc::make_mut(&mut self.results.plan).unverified_checkpoint = Some(name);
     }
 
     async fn outputs(&mut self) -> Result<(), Unstored> {

@@ -54,6 +54,8 @@ pub struct Listing {
     pub(crate) name: PathBuf,
     /// Paths relative to the root, in the order in which they are packed.
     pub(crate) entries: Vec<(PathBuf, FileKind)>,
+    /// The entries that are packed under another name than their path, by index.
+    pub(crate) other_names: BTreeMap<usize, PathBuf>,
     /// An upload has no modification times, so that its content alone decides which chunks are sent.
     /// Any file that cannot be packed fails an upload, whereas a job's outputs keep all that they can.
     pub(crate) is_upload: bool,
@@ -106,6 +108,7 @@ impl Listing {
             root: root.into(),
             name: name.into(),
             entries: Vec::new(),
+            other_names: BTreeMap::new(),
             is_upload,
             given_at: None,
             size: Bytes(0),
@@ -351,6 +354,21 @@ impl Listing {
             self.notes.push(format!("refused: {}", reason.message));
         }
         Ok(())
+    }
+
+    /// Adds what another listing of the same root has in the directory `from`, which is packed as `to`.
+    pub fn append_renamed(&mut self, other: Self, from: &Path, to: &Path) -> Result<(), UserError> {
+        for (path, kind) in other.entries {
+            let Ok(inside) = path.strip_prefix(from) else { continue };
+            self.other_names.insert(self.entries.len(), to.join(inside));
+            self.entries.push((path, kind));
+        }
+        for (file, count) in other.link_counts {
+            *self.link_counts.entry(file).or_default() += count;
+        }
+        self.size += other.size;
+        self.path_bytes += other.path_bytes;
+        self.check_limits(limits::BUNDLE)
     }
 
     /// Whether any entry matches the pattern.

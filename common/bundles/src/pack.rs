@@ -145,8 +145,8 @@ impl Listing {
         let mut archive = Builder::new(to);
         let mut cursor = None;
         let mut first_names = BTreeMap::new();
-        for (path, kind) in std::mem::take(&mut self.entries) {
-            let name = join(&self.name, &path);
+        for (index, (path, kind)) in std::mem::take(&mut self.entries).into_iter().enumerate() {
+            let name = join(&self.name, self.other_names.get(&index).unwrap_or(&path));
             match kind {
                 FileKind::Directory => {
                     append(&mut archive, header_of(EntryType::Directory), &name, io::empty())?;

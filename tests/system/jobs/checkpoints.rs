@@ -117,6 +117,39 @@ fn a_kill_or_a_failure_in_the_middle_of_a_write_does_not_replace_a_good_checkpoi
 }
 
 #[test]
+fn after_a_failure_a_renamed_checkpoint_counts_and_a_copy_that_was_cut_short_does_not() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let script = r#"case $REMUDA_ATTEMPT in
+        1) perl -e 'open F, ">ck/t"; print F "1" x 9000; close F; rename "ck/t", "ck/model"';;
+        2) cat ck/model ck/model > new; mv new ck/model;;
+        3) mkdir ck.new; cat ck/model ck/model > ck.new/model; mv ck ck.old; mv ck.new ck;;
+        4) mkdir new; cp ck/model new; sleep 0.1; ulimit -f 9; trap '' XFSZ; cp -a new ck/later;;
+        5) echo more > ck/t; mv ck/t ck/model; head -c 5000 /dev/zero >> ck/model;;
+        *) ls ck; wc -c < ck/model; exit 0;;
+        esac; exit 1"#;
+    let outcome = alice.run("--checkpoint ck --retries 5 --retry-delay 0s", script);
+    assert_eq!(outcome.stdout, "model\n36000\n");
+}
+
+#[test]
+fn a_checkpoint_that_may_be_half_written_can_be_fetched_beside_the_last_complete_one() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let script = "case $REMUDA_ATTEMPT in
+        1) echo first > ck/model;;
+        2) mkdir ck/more; seq 9000 > ck/more/model; echo second > ck/model; echo 1 > metrics;;
+        esac; exit 1";
+    let outcome = alice.run("--checkpoint ck --retries 1 --retry-delay 0s", script);
+    assert_has!(outcome.stderr, "`remuda fetch 1` brings it as ck.unverified-1-0-2");
+    alice.call(&["fetch", "1", "all"]).ok();
+    assert_eq!(alice.read("all/ck/model"), "first\n");
+    assert_eq!(alice.read("all/ck.unverified-1-0-2/model"), "second\n");
+    assert_eq!(alice.read("all/ck.unverified-1-0-2/more/model").lines().count(), 9000);
+    assert_eq!(alice.read("all/metrics"), "1\n");
+}
+
+#[test]
 fn the_last_checkpoint_of_a_success_can_be_fetched() {
     let cluster = cluster(&[0]);
     let alice = cluster.alice.on_laptop(&cluster.sandbox);

@@ -163,7 +163,7 @@ mod tests {
 
     const LARGE: u64 = 1_000_000;
 
-    /// An entry that was written at one millisecond, and last changed at another. The name of a
+    /// An entry that was written at one millisecond, and renamed at a later one, if any. The name of a
     /// directory ends with a slash.
     fn entry(name: &str, size: u64, written_at: u64, changed_at: u64) -> Entry {
         let status = Status {
@@ -174,7 +174,7 @@ mod tests {
             modified: Duration::from_millis(written_at),
             changed: Duration::from_millis(changed_at),
         };
-        Entry { path: name.into(), status }
+        Entry { path: name.into(), status, was_renamed: changed_at > written_at }
     }
 
     fn written(files: Files<'_>) -> Vec<Entry> {

@@ -19,23 +19,16 @@ const WRITE_BUFFER_BYTES: u64 = 4096;
 pub(in crate::files) struct Entry {
     pub path: PathBuf,
     pub status: Status,
+    /// Whether the job is known to have renamed it into place, and not to have written to it since.
+    pub was_renamed: bool,
 }
 
-impl Entry {
-    /// A write sets both times, and a rename sets only the time of the last change. So does a change
-    /// of mode, which also comes after the writing.
-    fn was_renamed(&self) -> bool {
-        self.status.changed > self.status.modified
-    }
-}
-
-/// The directories that were renamed after their last entry was made.
+/// The directories that were renamed into place.
 struct RenamedDirectories<'a>(BTreeMap<&'a Path, &'a Status>);
 
 impl<'a> RenamedDirectories<'a> {
     fn among(entries: &'a [Entry]) -> Self {
-        let renamed =
-            entries.iter().filter(|entry| entry.status.is_directory && entry.was_renamed());
+        let renamed = entries.iter().filter(|entry| entry.status.is_directory && entry.was_renamed);
         Self(renamed.map(|entry| (entry.path.as_path(), &entry.status)).collect())
     }
 
@@ -76,7 +69,7 @@ pub(super) fn is_whole(
     let mut earlier_sizes: Vec<_> = last_complete.sizes.values().copied().collect();
     earlier_sizes.sort_by_key(|size| Reverse(*size));
     written.iter().enumerate().all(|(rank, file)| {
-        file.was_renamed()
+        file.was_renamed
             || directories.that_brought(file).is_some()
             || is_whole_size(file.status.size, earlier_sizes.get(rank).copied())
     })
@@ -96,6 +89,6 @@ pub(super) fn has_truncated_file(last_complete: &CheckpointState, entries: &[Ent
         let tolerance = WRITE_BUFFER_BYTES.max(earlier_size / 100);
         let is_short = earlier_size.saturating_sub(file.status.size) > tolerance;
         let is_emptied = file.status.size == 0 && earlier_size > 0;
-        (is_short || is_emptied) && !file.was_renamed() && directories.that_brought(file).is_none()
+        (is_short || is_emptied) && !file.was_renamed && directories.that_brought(file).is_none()
     })
 }

@@ -3,11 +3,13 @@
 //! - This file reads the checkpoint's directory.
 //! - `evidence` judges the files that a failed command has left.
 //! - `completeness` has the rules that say whether a state of the directory is complete.
+//! - `renames` learns which files the job has renamed into place.
 //! - `writers` finds files that are open for writing.
 //! - `watcher` saves the checkpoint while its attempt runs.
 
 pub(super) mod completeness;
 mod evidence;
+pub(super) mod renames;
 pub(super) mod watcher;
 mod writers;
 
@@ -96,7 +98,7 @@ pub(super) fn scan(
         }
         if status.is_directory || !is_log(path) {
             state.borrow_mut().insert(path, &status);
-            entries.borrow_mut().push(Entry { path: path.to_owned(), status });
+            entries.borrow_mut().push(Entry { path: path.to_owned(), status, was_renamed: false });
         }
         true
     };
@@ -104,7 +106,7 @@ pub(super) fn scan(
     let listing = Listing::of_results(patterns, WORKSPACE.as_ref(), &[], max_size, None, is_own)?;
     let mut entries = entries.into_inner();
     if let Some(status) = Status::of(directory.path()).filter(|status| status.is_directory) {
-        entries.push(Entry { path: directory.path().to_owned(), status });
+        entries.push(Entry { path: directory.path().to_owned(), status, was_renamed: false });
     }
     let mut files = Vec::new();
     for entry in entries.iter().filter(|entry| !entry.status.is_directory) {
