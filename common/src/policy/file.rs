@@ -23,6 +23,11 @@ use crate::base::{
 pub struct KeyLines(BTreeMap<String, usize>);
 
 impl KeyLines {
+    /// Whether the file has stated nothing at all.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Adds the key and its line number to an error. If the file does not have the key, the line is
     /// that of the nearest table around the key.
     pub fn locate(&self, policy_error: PolicyError) -> UserError {

@@ -101,6 +101,7 @@ fn a_policy_is_tried_refused_whole_changed_and_kept_across_a_restart() {
     for (text, printed) in [
         ("[classes.urgent]\nweight = 0", "bad.toml: line 2"),
         ("\n", "the policy is empty"),
+        ("# The lab's policy\n", "the policy is empty"),
         ("[classes.default]", "class urgent cannot be removed: it has jobs 2"),
     ] {
         fs::write(cluster.shared("bad.toml"), text).unwrap();

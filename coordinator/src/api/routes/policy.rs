@@ -103,14 +103,14 @@ pub(crate) async fn apply(
     body: Result<Json<PolicyFile>, JsonRejection>,
 ) -> Result<Json<PolicyEffect>, ApiError> {
     let Json(PolicyFile { text, dry_run }) = body?;
-    // A failed export or pipe leaves an empty file, which would reset every class and quota.
-    if text.trim().is_empty() {
-        let hint = "to return to the defaults, apply a policy of the one line `[classes.default]`";
-        return Err(UserError::new("the policy is empty").hint(hint).into());
-    }
     let (policy, lines) = tokio::task::spawn_blocking(move || Policy::read(&text))
         .await
         .context("cannot read the policy")??;
+    // A failed export or pipe leaves an empty file, which would reset every class and quota.
+    if lines.is_empty() {
+        let hint = "to return to the defaults, apply a policy of the one line `[classes.default]`";
+        return Err(UserError::new("the policy is empty").hint(hint).into());
+    }
     let replacement = PolicyChange::Replace { policy: policy.into(), lines };
     change_policy(&services, &caller, replacement, dry_run).await
 }
