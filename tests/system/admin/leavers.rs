@@ -232,6 +232,24 @@ fn the_tokens_that_an_admin_has_made_end_with_their_role() {
 }
 
 #[test]
+fn an_admin_who_is_demoted_during_an_outage_loses_their_recovery_key_after_it() {
+    let (site, _) = head_for_lab(&["head"]);
+    let root = &site.hosts["head"].root;
+    edit(&site, "group", |text| text + "it:x:4300:alice\n");
+    root.call(&["policy", "set", "access.admins", "@it"]).ok();
+    let alice = site.user_on("head", "alice");
+    let key = alice.call(&["recovery-key", "create", "-"]).ok();
+    alice.call_with_input(&["recovery-key", "add", "-"], &key).ok();
+    let has_her_key = || root.call(&["recovery-key", "list"]).stdout.contains("alice");
+
+    edit(&site, "group", |text| without(text, "it"));
+    until("she is demoted", || root.call(&["audit"]).ok().contains("alice has access, as user"));
+    assert!(has_her_key());
+    edit(&site, "group", |text| text + "it:x:4300:\n");
+    until("her key has gone", || !has_her_key());
+}
+
+#[test]
 fn a_persons_token_expires_and_a_service_accounts_does_not() {
     let cluster = cluster(&[]);
     let token = &cluster.alice.json(&["token", "list"])[0];

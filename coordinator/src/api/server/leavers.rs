@@ -1,11 +1,15 @@
 //! Checks every account against the head's name service, again and again. So someone who leaves
 //! loses their sessions, and has their jobs held, without making another request.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use remuda_common::{
     api::audit::{AuditEntry, AuditOutcome},
-    auth::users::{AccessLoss, User},
+    auth::users::{AccessLoss, AccessRole, TokenKind, User},
     base::{ids::UserName, text::counted},
 };
 use tokio::time::{Instant, sleep};
@@ -96,12 +100,25 @@ async fn check_accounts(services: &Services, absences: &mut Absences) -> Result<
     apply(services, certain).await
 }
 
+/// The users who have added a recovery key, or to whom a monitor owes its credential.
+async fn grantors(services: &Services) -> Result<BTreeSet<UserName>, Unavailable> {
+    let keys = services.leader.recovery_keys().await?;
+    let mut grantors: BTreeSet<_> = keys.into_iter().map(|key| key.added_by).collect();
+    for (_, token) in services.leader.accounts().issued_tokens() {
+        if token.view.kind == TokenKind::Monitor {
+            grantors.extend(token.sponsors().cloned());
+        }
+    }
+    Ok(grantors)
+}
+
 async fn survey(services: &Services) -> Result<Findings, Unavailable> {
     let accounts = services.leader.accounts();
     let policy = services.leader.policy();
     let head = this_head();
     // With its directory down, a local user merely seems to be in none of the directory's groups.
     let are_groups_reliable = has_all_groups(policy.access.groups().cloned().collect()).await?;
+    let grantors = grantors(services).await?;
     let mut findings = Findings::default();
     let mut failures_in_a_row = 0;
     for user in accounts.users().filter(|user| user.identity.name != services.founder.name) {
@@ -123,7 +140,12 @@ async fn survey(services: &Services) -> Result<Findings, Unavailable> {
         if check_account(services, &verdict.user.identity).is_err() {
             verdict.user.identity.clone_from(&user.identity);
         }
-        if verdict.user == *user && verdict.listing.is_none() {
+        // An admin who lost their role while the groups were in doubt has kept what they had granted.
+        let is_loss_confirmed = are_groups_reliable
+            && grantors.contains(&user.identity.name)
+            && !user.has_role(AccessRole::Admin)
+            && user.lost_access != Some(AccessLoss::Deleted);
+        if verdict.user == *user && verdict.listing.is_none() && !is_loss_confirmed {
             if user.lost_access == Some(AccessLoss::Deleted)
                 && let Some(listing) = subject.listing
                 && !listing.is_gone_for_good()
