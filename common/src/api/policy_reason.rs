@@ -59,6 +59,9 @@ pub enum PolicyReason {
     Held { by: UserName },
     /// A restore or a repair has held the job, which may have run or been cancelled in the lost time.
     MayHaveRun,
+    /// The job has run on in the time that a restore or a repair has lost, and its result is not known.
+    /// Only an operator can release it.
+    MayHaveFinished,
     /// Nothing starts until an admin has reviewed a restore or a repair.
     AwaitingReview,
     /// The job is on hold because its user may no longer run jobs. It continues if they may again.
@@ -113,6 +116,9 @@ impl fmt::Display for PolicyReason {
             Self::Held { by } => write!(f, "held by {by}, until `remuda release`"),
             Self::MayHaveRun => f.write_str(
                 "held since a restore, as it may have run after the backup; `remuda release` runs it",
+            ),
+            Self::MayHaveFinished => f.write_str(
+                "held since a restore, as it ran on after the backup and may have finished; an operator's `remuda release` runs it again",
             ),
             Self::AwaitingReview => {
                 f.write_str("nothing starts until an admin has confirmed `remuda review`")

@@ -59,4 +59,6 @@ pub struct ReviewConfirmed {
     pub released_jobs: usize,
     /// The number of jobs that stay held for their users to release or cancel.
     pub held_jobs: usize,
+    /// The number of jobs that stay held for an operator, because they may have finished.
+    pub held_for_operators: usize,
 }

@@ -55,7 +55,9 @@ fn a_job_that_has_run_since_the_backup_does_not_run_again() {
     root.call(&["wait", &later]).ok();
     assert_eq!(alice.read("runs"), "ran\n");
     assert_has!(confirmed.stderr, "held for their users to release or cancel: 2 jobs");
+    assert_has!(confirmed.stderr, "held for an operator, as they may have finished: 1 job");
 
+    assert_has!(alice.show(&blocker)["reason"], "ran on after the backup and may have finished");
     assert_has!(alice.show(&finishes)["reason"], "it may have run after the backup");
     alice.call(&["release", &never_ran]).ok();
     assert_eq!(alice.call(&["logs", "-f", &never_ran]).ok(), "late\n");

@@ -80,6 +80,10 @@ fn summarise(confirmed: &ReviewConfirmed) -> String {
         let jobs = counted(confirmed.held_jobs, "job");
         summary += &format!("; held for their users to release or cancel: {jobs}");
     }
+    if confirmed.held_for_operators > 0 {
+        let jobs = counted(confirmed.held_for_operators, "job");
+        summary += &format!("; held for an operator, as they may have finished: {jobs}");
+    }
     summary
 }
 

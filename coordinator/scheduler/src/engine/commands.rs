@@ -149,13 +149,14 @@ impl Scheduler {
         self.commit(now, Event::ReviewConfirmed { at: now });
         self.nodes.heartbeats_mut().restart_grace(now, &self.state);
         let held: Vec<JobId> = self.state.jobs_that_may_have_run().map(|job| job.id).collect();
+        let held_for_operators = self.state.jobs_that_may_have_finished().count();
         if !confirmation.release_jobs {
-            return ReviewConfirmed { released_jobs: 0, held_jobs: held.len() };
+            return ReviewConfirmed { released_jobs: 0, held_jobs: held.len(), held_for_operators };
         }
         for &job in &held {
             self.commit(now, Event::JobReleased { at: now, job });
         }
-        ReviewConfirmed { released_jobs: held.len(), held_jobs: 0 }
+        ReviewConfirmed { released_jobs: held.len(), held_jobs: 0, held_for_operators }
     }
 
     /// Says whether a job's user may run jobs. While they may not, the job's running tasks go on,

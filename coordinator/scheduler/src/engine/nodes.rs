@@ -207,7 +207,8 @@ impl Scheduler {
         }
         self.commit(now, Event::JobImplicated { at: now, job, to: hardware });
         if self.state.job(job).is_some_and(|job| must_hold(job, &self.rules.policy)) {
-            self.commit(now, Event::JobHeld { job, by: UserName::scheduler() });
+            let by = UserName::scheduler();
+            self.commit(now, Event::JobHeld { job, by, may_have_finished: false });
         }
     }
 }

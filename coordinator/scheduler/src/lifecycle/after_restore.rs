@@ -2,15 +2,12 @@
 //! damage in a journal.
 
 use remuda_common::{
-    base::{
-        ids::{AttemptId, UserName},
-        time::Timestamp,
-    },
+    base::{ids::AttemptId, time::Timestamp},
     job::ending::Exit,
     protocol::agent::Observed,
 };
 
-use crate::state::{State, event::Event, job::Job};
+use crate::state::{State, event::Event, job::Job, salvage::hold_after_loss};
 
 /// What to do about an attempt that runs on a node, although the state does not have it there.
 pub(crate) struct StrayPlan {
@@ -68,8 +65,8 @@ pub(crate) fn release_on_evidence(now: Timestamp, job: &Job, observed: &Observed
     node_has_the_attempt.then_some(Event::JobReleased { at: now, job: job.id })
 }
 
-/// A hold that only an operator can lift. It replaces the hold of a job that only may have run.
+/// This hold replaces the hold of a job that only may have run.
 fn hold_unless_held(job: &Job) -> Option<Event> {
     let is_free = job.held_by.is_none() || job.may_have_run;
-    is_free.then(|| Event::JobHeld { job: job.id, by: UserName::scheduler() })
+    is_free.then(|| hold_after_loss(job.id))
 }

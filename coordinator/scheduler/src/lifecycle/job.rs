@@ -36,8 +36,11 @@ pub(crate) fn kill_job(job: &Job) -> Option<Event> {
 
 /// An operator's hold replaces the user's own, and never the other way round.
 pub(crate) fn hold_job(job: &Job, by: UserName) -> Option<Event> {
-    (job.held_by.is_none() || by != job.accepted.user.name)
-        .then_some(Event::JobHeld { job: job.id, by })
+    (job.held_by.is_none() || by != job.accepted.user.name).then_some(Event::JobHeld {
+        job: job.id,
+        by,
+        may_have_finished: false,
+    })
 }
 
 pub(crate) fn release_job(

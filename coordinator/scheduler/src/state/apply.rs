@@ -44,7 +44,9 @@ impl State {
             Event::JobAmended { job, accepted, predicted } => {
                 self.change_unit(*job, None, |job| job.amend(accepted.clone(), *predicted))?
             }
-            Event::JobHeld { job, by } => self.change_job(*job, |job| job.hold(by.clone()))?,
+            Event::JobHeld { job, by, may_have_finished } => {
+                self.change_job(*job, |job| job.hold(by.clone(), *may_have_finished))?;
+            }
             Event::JobReleased { at, job } => self.change_job(*job, |job| job.release(*at))?,
             Event::OwnerAccessChanged { at, job, has_access } => {
                 self.change_job(*job, |job| job.set_owner_access(*at, *has_access))?

@@ -72,6 +72,9 @@ impl Job {
         if self.may_have_run {
             return Some(PolicyReason::MayHaveRun);
         }
+        if self.may_have_finished {
+            return Some(PolicyReason::MayHaveFinished);
+        }
         if let Some(by) = &self.held_by {
             return Some(PolicyReason::Held { by: by.clone() });
         }

@@ -134,6 +134,9 @@ pub enum Event {
     JobHeld {
         job: JobId,
         by: UserName,
+        /// Whether the job has run on in the time that a restore or a repair has lost.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        may_have_finished: bool,
     },
     JobReleased {
         at: Timestamp,

@@ -84,6 +84,9 @@ pub struct Job {
     /// lift such a hold.
     #[serde(default, skip_serializing_if = "is_default")]
     pub may_have_run: bool,
+    /// Whether the job is held because it has run on in the time that the state has lost.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) may_have_finished: bool,
     /// Whether the job is held because its user may no longer run jobs. No release lifts this.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) owner_lacks_access: bool,
@@ -322,6 +325,7 @@ impl Job {
             backoffs: BTreeSet::new(),
             held_by: None,
             may_have_run: false,
+            may_have_finished: false,
             owner_lacks_access: false,
             round: 0,
             started_at: None,
@@ -372,6 +376,7 @@ impl Job {
     pub(crate) fn is_held_for_faults(&self) -> bool {
         self.held_by == Some(UserName::scheduler())
             && !self.may_have_run
+            && !self.may_have_finished
             && !self.hardware_faults.is_empty()
     }
 

@@ -204,9 +204,10 @@ impl Job {
         self.hardware_faults.insert(to.to_owned(), at);
     }
 
-    pub(crate) fn hold(&mut self, by: UserName) {
+    pub(crate) fn hold(&mut self, by: UserName, may_have_finished: bool) {
         self.held_by = Some(by);
         self.may_have_run = false;
+        self.may_have_finished = may_have_finished;
     }
 
     pub(crate) fn release(&mut self, at: Timestamp) {
@@ -215,6 +216,7 @@ impl Job {
         }
         self.held_by = None;
         self.may_have_run = false;
+        self.may_have_finished = false;
         self.eligible_at = at;
     }
 

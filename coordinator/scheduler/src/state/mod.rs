@@ -19,7 +19,7 @@ pub(crate) mod node;
 mod peers;
 pub(crate) mod reputation;
 mod results;
-mod salvage;
+pub(crate) mod salvage;
 pub(crate) mod serde_compact;
 pub(crate) mod unfit_nodes;
 pub(crate) mod usage;

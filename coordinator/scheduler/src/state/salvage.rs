@@ -33,7 +33,17 @@ impl Records {
     }
 }
 
+/// Holds a job that has run on in the lost time. Only an operator can lift this hold.
+pub(crate) fn hold_after_loss(job: JobId) -> Event {
+    Event::JobHeld { job, by: UserName::scheduler(), may_have_finished: true }
+}
+
 impl State {
+    /// The jobs that are held because they have run on in the lost time.
+    pub fn jobs_that_may_have_finished(&self) -> impl Iterator<Item = &Job> {
+        self.jobs_after(JobId::NONE).filter(|job| job.may_have_finished && job.is_active())
+    }
+
     /// The jobs that are held only because they were unfinished when the state went back.
     pub fn jobs_that_may_have_run(&self) -> impl Iterator<Item = &Job> {
         self.jobs_after(JobId::NONE).filter(|job| job.may_have_run && job.is_active())
@@ -58,7 +68,7 @@ impl State {
             }
             let job = event.job().and_then(|job| state.job(job)).filter(|job| job.finish.is_none());
             if let Some(job) = job.filter(|job| job.held_by.is_none()).map(|job| job.id) {
-                state.apply(&Event::JobHeld { job, by: UserName::scheduler() })?;
+                state.apply(&hold_after_loss(job))?;
                 held.insert(job);
             }
         }

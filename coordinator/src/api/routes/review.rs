@@ -17,7 +17,8 @@ use crate::{
 };
 
 fn held_jobs(cluster: &Cluster) -> Vec<HeldJob> {
-    let jobs = cluster.scheduler().state().jobs_that_may_have_run();
+    let state = cluster.scheduler().state();
+    let jobs = state.jobs_that_may_have_run().chain(state.jobs_that_may_have_finished());
     jobs.map(|job| HeldJob {
         id: job.id,
         user: job.accepted.user.name.clone(),
