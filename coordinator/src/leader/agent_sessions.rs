@@ -304,6 +304,12 @@ impl AgentSessions {
         }
     }
 
+    /// Whether a set is about to be sent under a new generation.
+    pub fn has_changed_set(&self) -> bool {
+        let mut due = self.due.iter().filter_map(|node| self.sessions.get(node));
+        due.any(|session| session.sync == SyncState::Synced && session.generation.is_none())
+    }
+
     pub fn mark_all_changed(&mut self) {
         for (node, session) in &mut self.sessions {
             session.generation = None;

@@ -30,7 +30,7 @@ use remuda_common::{
     },
     node::inventory::{Gpu, Inventory},
     protocol::{
-        agent::{Assignment, DesiredSet, LeaseRenewal, Report},
+        agent::{Assignment, DesiredSet, Generation, LeaseRenewal, Report},
         enrollment::ProtocolVersion,
         telemetry::{AgentId, Heartbeat, SCHEMA},
     },
@@ -62,6 +62,7 @@ struct Agent {
     events: mpsc::Sender<Event>,
     tasks: Vec<AbortHandle>,
     last_report: Option<Report>,
+    received_sets: BTreeMap<Generation, Vec<Assignment>>,
 }
 
 /// A simulated node. Its containers and directories outlive its agent.
@@ -137,6 +138,7 @@ impl World {
             events: event_sender,
             tasks: Vec::new(),
             last_report: None,
+            received_sets: BTreeMap::new(),
         });
         self.spawn_in_agent(node, send_heartbeats(self.shared(), node));
         self.spawn_in_agent(node, receive_events(self.shared(), node, events));
@@ -169,6 +171,14 @@ impl World {
             let ids: Vec<_> = set.attempts.iter().map(|attempt| attempt.id.to_string()).collect();
             format!("node {node} receives set {}: {ids:?}", set.generation.sequence)
         });
+        // An agent reports only the generation, so the loss of the second set would go unnoticed.
+        let earlier = self.agent(node).received_sets.insert(set.generation, set.attempts.clone());
+        if earlier.is_some_and(|earlier| earlier != set.attempts) {
+            let sequence = set.generation.sequence;
+            self.require(Err(format!(
+                "node {node} has had two different sets numbered {sequence}"
+            )));
+        }
         self.agent(node).reconciler.desire(set);
         self.pass_on_lease(node);
         self.carry_out_plan(node);

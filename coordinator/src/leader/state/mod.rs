@@ -310,8 +310,10 @@ impl Cluster {
         self.announcer.take_events(&self.scheduler, now)
     }
 
+    /// A set can change with no event, as when the throttle lets an attempt start. It still needs a
+    /// generation of its own, or nobody could tell that the agent has missed it.
     pub(super) fn take_forced_write(&mut self) -> bool {
-        mem::take(&mut self.is_write_forced)
+        mem::take(&mut self.is_write_forced) || self.agents.has_changed_set()
     }
 
     pub(super) fn take_snapshot_request(&mut self) -> bool {
