@@ -83,6 +83,14 @@ impl Scheduler {
     }
 
     fn on_progress(&mut self, now: Timestamp, node: &NodeName, id: AttemptId, progress: Progress) {
+        // A backoff withdraws the attempts that wait, but a change of leader may have come between.
+        let record = self.state.records().nodes.get(node);
+        if progress == Progress::Throttled
+            && !self.start_throttle.may_start(node, id)
+            && record.is_some_and(|record| record.reputation.backoff.is_some())
+        {
+            self.commit_all(now, attempt::withdraw(&self.state, id));
+        }
         if self.start_throttle.on_progress(now, node, id, progress) {
             self.rescore(node);
         }

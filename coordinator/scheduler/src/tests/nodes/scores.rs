@@ -90,6 +90,19 @@ fn starts_that_fail_together_all_count_within_the_bound_and_cause_one_backoff() 
 }
 
 #[test]
+fn an_attempt_does_not_sit_out_a_backoff_after_a_change_of_leader() {
+    let mut cluster = Scenario::with_gpus(&[3, 1, 1, 1]);
+    let [fails, waits, has_begun] = [(); 3].map(|()| cluster.submit(on_a()));
+    cluster.exit(fails, node_fault());
+    cluster.restart();
+    cluster.report(waits, Observed::Preparing(Progress::Throttled));
+    cluster.report(has_begun, Observed::Preparing(Progress::Starting));
+    let assignments = cluster.scheduler.assignments(&name("a"));
+    let stopped = assignments.iter().filter(|assignment| assignment.stop.is_some());
+    assert_eq!(stopped.map(|assignment| assignment.id.job).collect::<Vec<_>>(), [waits]);
+}
+
+#[test]
 fn the_throttle_limits_starts_and_not_tasks() {
     let mut cluster = Scenario::with_gpus(&[]);
     let mut inventory = inventory_of("a", "A100", 4);
