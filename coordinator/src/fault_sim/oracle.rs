@@ -45,6 +45,7 @@ pub struct Oracle {
     last_writers: BTreeMap<(JobId, Option<u32>), AttemptId>,
     /// The id of the latest term, and when that term began.
     term: Option<(u64, Timestamp)>,
+    last_record_at: Option<Timestamp>,
     placed: BTreeMap<AttemptId, NodeName>,
     ended: BTreeSet<AttemptId>,
     /// Jobs, and tasks of arrays, that have their result.
@@ -76,6 +77,14 @@ impl Oracle {
 impl World {
     pub fn on_record(&mut self, sequence: u64, sealed: &[u8]) {
         let Record { at, changes } = Record::decode(sequence, sealed).unwrap();
+        let may_set_time = matches!(
+            changes.first(),
+            Some(Change::Epoch { .. } | Change::Decided { event: Event::ClockStepped { .. }, .. })
+        );
+        let last_at = self.oracle.last_record_at.replace(at);
+        self.require(check_that(may_set_time || last_at <= Some(at), || {
+            format!("record {sequence} has gone back in time with no step of the clock")
+        }));
         for change in changes {
             self.trace(|| format!("record {sequence}: {:.160}", format!("{change:?}")));
             match change {
@@ -218,13 +227,15 @@ impl World {
                 .state
                 .job(id.job)
                 .is_some_and(|job| job.accepted.spec.on_node_loss() == NodeLoss::Wait);
-            let was_waited_for =
-                |other: &Assignment| !oracle.declared_lost.contains(&oracle.placed[&other.id]);
+            // An attempt that was given up while it prepared may start after the one that replaces it.
+            let was_waited_for = |other: &Assignment| {
+                !oracle.declared_lost.contains(&oracle.placed[&other.id.min(id)])
+            };
             let overlaps = running().any(|other| {
                 (other.id.job, other.id.task) == (id.job, id.task) && was_waited_for(other)
             });
             check_that(!(waits && overlaps), || {
-                format!("{id} runs beside an earlier attempt, though its job waits for lost nodes")
+                format!("{id} runs beside another attempt, though its job waits for lost nodes")
             })
         };
         let verdict = check();

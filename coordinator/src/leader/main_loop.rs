@@ -14,7 +14,7 @@ use remuda_common::{
     policy::Policy,
     protocol::{agent::Generation, heads::Roster, subjects},
 };
-use remuda_scheduler::{ClockStep, Input};
+use remuda_scheduler::{ClockStep, Event, Input};
 use tokio::{
     sync::{Notify, mpsc, watch},
     task::JoinSet,
@@ -89,6 +89,10 @@ pub(crate) struct Leader<L, P> {
     durable: Arc<Mutex<DurableState>>,
     history_due: Arc<Notify>,
     webhook_due: Arc<Notify>,
+}
+
+fn is_clock_step(change: &Change) -> bool {
+    matches!(change, Change::Decided { event: Event::ClockStepped { .. }, .. })
 }
 
 impl<L: AppendLog, P: Publisher> Leader<L, P> {
@@ -266,7 +270,15 @@ impl<L: AppendLog, P: Publisher> Leader<L, P> {
     async fn commit_round(&mut self, now: Timestamp, answers: Vec<Answer>) -> Result<(), RunError> {
         let changes = self.cluster.take_unwritten();
         let events = self.cluster.take_events(now);
-        self.write(now, &changes).await?;
+        // A new leader goes on from the last record's time, which must not be ahead of its step.
+        let (before_step, rest) =
+            changes.split_at(changes.iter().position(is_clock_step).unwrap_or(0));
+        if let Some(step) = self.unwritten_step
+            && !before_step.is_empty()
+        {
+            self.write(step.from, before_step).await?;
+        }
+        self.write(now, rest).await?;
         if let Some(step) = self.unwritten_step.take() {
             // The tokens' expiries have moved too, and must not be read against the other time.
             self.publish_state();
