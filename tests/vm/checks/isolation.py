@@ -68,7 +68,7 @@ def check_a_mount_is_read_only_throughout_and_not_in_the_state(guest: Machine) -
 
 
 def check_a_task_that_fills_the_disk_is_stopped_alone(guest: Machine) -> None:
-    with agent_setting(guest, "reserve_disk = '4G'"):
+    with agent_setting(guest, "limits.reserve_disk = '4G'"):
         wait = "echo up; until [ -e /data/go ]; do sleep 1; done; echo more >/tmp/more"
         neighbour = submit_job(guest, wait, SMALL, "bob")
         wait_for_log(guest, neighbour, "up")
