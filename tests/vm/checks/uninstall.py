@@ -19,6 +19,7 @@ def check_a_head_is_removed_and_brought_back(guest: Machine) -> None:
 
     guest.output("mv /var/lib/remuda-kept-*/etc /etc/remuda")
     guest.output("mv /var/lib/remuda-kept-* /var/lib/remuda")
+    guest.output("chmod 755 /var/lib/remuda")
     guest.output(INIT, "admin", timeout=600)
     wait_until_idle_and_ready(guest)
     expect_equal(guest.output(f"remuda logs {job}", "alice"), "before")
