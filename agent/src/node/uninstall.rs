@@ -73,6 +73,11 @@ impl InstalledNode {
         Ok(self.engine.remove(&container.name).await?)
     }
 
+    /// Removes the container of any trial that the agent was running when it was stopped.
+    pub async fn remove_trials(&self) -> anyhow::Result<()> {
+        Ok(self.engine.remove_trials().await?)
+    }
+
     /// The images that this node has pulled for jobs. One that the admin has put there is not among them.
     pub fn pulled_images(&self) -> io::Result<Vec<OwnImage>> {
         let records = image_records(&self.state_dir);

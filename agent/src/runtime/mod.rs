@@ -126,6 +126,9 @@ pub(crate) trait ContainerEngine: ContainerRuntime {
 
     /// Runs a short container to its end, and removes it.
     async fn run_trial(&self, trial: Trial) -> Result<TrialResult, RuntimeError>;
+
+    /// Removes the container of every trial on the machine, whoever has started it.
+    async fn remove_trials(&self) -> Result<(), RuntimeError>;
 }
 
 /// What an inspection says about a container.

@@ -1,7 +1,9 @@
 //! The head's files and services, which `init`, `join --head` and `restore` put in place.
 
 use std::{
+    fs,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::unix::fs::PermissionsExt,
     path::PathBuf,
     time::{Duration, SystemTime},
 };
@@ -10,7 +12,7 @@ use backon::Retryable;
 use remuda_client::{
     Client,
     bus::servers,
-    files::{PUBLIC, private_directory},
+    files::{PUBLIC, if_present, private_directory},
     retry, routes,
 };
 use remuda_common::base::{
@@ -38,6 +40,7 @@ pub const NATS_PORT: u16 = 7462;
 pub const NEW_FILE_HEADER: &str = "# remuda's docs/reference/configuration.md explains each key. Restart the coordinator after a change.\n";
 /// Only root and the services' group may read the configuration, since it may hold the keys to S3.
 const CONFIG_MODE: u32 = 0o640;
+const ANYONE_MAY_ENTER: u32 = 0o111;
 
 #[derive(clap::Args)]
 pub struct AddressArgs {
@@ -204,7 +207,17 @@ impl<'a> Head<'a> {
         if self.nats_server.is_some() {
             private_directory(&self.paths.state.join("nats"))?;
         }
+        self.let_services_enter_state_root()?;
         Ok(is_changed)
+    }
+
+    /// The state root may be a directory that `uninstall` has kept, which only root can enter.
+    fn let_services_enter_state_root(&self) -> anyhow::Result<()> {
+        if let Some(metadata) = if_present(fs::metadata(&self.paths.state))? {
+            let mode = metadata.permissions().mode() | ANYONE_MAY_ENTER;
+            fs::set_permissions(&self.paths.state, fs::Permissions::from_mode(mode))?;
+        }
+        Ok(())
     }
 
     /// A client of the coordinator's socket, on which root needs no token.

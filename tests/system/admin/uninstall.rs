@@ -1,6 +1,6 @@
 //! `remuda uninstall`, on a head, a node and a login host.
 
-use std::{fs, path::PathBuf};
+use std::{fs, os::unix::fs::PermissionsExt, path::PathBuf};
 
 use remuda_harness::{Host, Site, assert_has, until};
 
@@ -113,6 +113,9 @@ fn a_head_keeps_its_data_unless_told_otherwise_and_a_login_host_keeps_nothing() 
     site.init("head", &[]);
     let head = site.host("head");
     assert_eq!(head.root.show(&job)["name"], "precious");
+    let mode = |path| fs::metadata(head.path(path)).unwrap().permissions().mode() & 0o777;
+    assert_eq!(mode("var/lib/remuda"), 0o711, "the services' own user can get to its state");
+    assert_eq!(mode("var/lib/remuda/coordinator"), 0o700);
 
     assert_has!(uninstall(head, &["--delete-data"]), "which may have no other copy");
     assert!(!head.files().contains("remuda"), "{}", head.files());

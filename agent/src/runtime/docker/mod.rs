@@ -222,4 +222,8 @@ impl ContainerEngine for Docker {
     async fn run_trial(&self, trial: Trial) -> Result<TrialResult, RuntimeError> {
         self.run_and_remove(trial).await
     }
+
+    async fn remove_trials(&self) -> Result<(), RuntimeError> {
+        Ok(self.remove_trials_older_than(Seconds(0)).await?)
+    }
 }

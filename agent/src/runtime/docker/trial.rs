@@ -28,7 +28,7 @@ const OUTPUT_LINES: &str = "20";
 impl Docker {
     pub(super) async fn run_and_remove(&self, trial: Trial) -> Result<TrialResult, RuntimeError> {
         let security = self.facts().await?.security;
-        if let Err(error) = self.remove_stale_trials().await {
+        if let Err(error) = self.remove_trials_older_than(STALE_AFTER).await {
             tracing::debug!("cannot remove the containers of earlier trials: {error}");
         }
         let image = self.find_or_import_node_image().await?;
@@ -64,11 +64,11 @@ impl Docker {
         Ok(TrialResult { code, output: output.trim().to_owned() })
     }
 
-    async fn remove_stale_trials(&self) -> Result<(), Error> {
+    pub(super) async fn remove_trials_older_than(&self, age: Seconds) -> Result<(), Error> {
         for container in self.list_containers("label", vec![TRIAL_LABEL.to_owned()]).await? {
             let created = Timestamp::from_millis(container.created.unwrap_or(0) * 1000);
             if let Some(id) = container.id
-                && created + STALE_AFTER < now()
+                && created + age <= now()
             {
                 self.force_remove(&id).await?;
             }

@@ -11,7 +11,10 @@ use remuda_common::base::{error::UserError, text::counted};
 
 use self::{installation::Installation, plan::Plan};
 use super::act_as_root;
-use crate::output::{self, Format};
+use crate::{
+    local::paths::Paths,
+    output::{self, Format},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,9 +68,17 @@ fn confirm() -> anyhow::Result<()> {
     Err(UserError::new("nothing was removed").hint("in a script, give `--yes`").into())
 }
 
-async fn remove_from_docker(node: &InstalledNode, plan: &Plan) -> anyhow::Result<()> {
+async fn remove_from_docker(
+    node: &InstalledNode,
+    plan: &Plan,
+    paths: &Paths,
+) -> anyhow::Result<()> {
     for container in node.containers().await? {
         node.remove_container(&container).await?;
+    }
+    // Under `REMUDA_ROOT`, a trial may be that of another installation on the machine.
+    if !paths.has_custom_root {
+        node.remove_trials().await?;
     }
     for image in &plan.images {
         if !node.remove_image(image).await? {
@@ -117,7 +128,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let plan = Plan::new(&installation, args.delete_data).await?;
     if let Some(node) = &installation.node {
         if plan.docker_error.is_none() {
-            remove_from_docker(node, &plan).await?;
+            remove_from_docker(node, &plan, &installation.paths).await?;
         }
         node.unmount()?;
     }

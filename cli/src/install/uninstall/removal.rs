@@ -40,7 +40,8 @@ fn set_aside(data: &Move, keep_in: &Path, mounts: &MountTable) -> io::Result<()>
         return Err(io::Error::other("something is mounted in it"));
     }
     private_directory(keep_in)?;
-    fs::create_dir_all(directory_of(&data.to))?;
+    // A directory on the way stays private too, for when the admin puts the kept directory back.
+    private_directory(directory_of(&data.to))?;
     fs::rename(&data.from, &data.to)
 }
 
