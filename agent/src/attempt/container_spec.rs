@@ -219,6 +219,16 @@ impl ContainerPlan<'_> {
         })
     }
 
+    /// Where the task's own temporary directory is mounted. If the node's /tmp is shared with the task,
+    /// files there would count towards no share of the disk, and would outlast the task.
+    pub fn temporary_directory(&self) -> PathBuf {
+        let tmp = Path::new("/tmp");
+        if self.mounts.on_node(tmp).as_deref() == Some(tmp) {
+            return private_path("tmp");
+        }
+        tmp.to_owned()
+    }
+
     /// remuda's own files, then the node's directories, and last the masks over hidden paths.
     fn all_mounts(&self) -> Vec<Mount> {
         let mut mounts = self.private_mounts();
@@ -240,7 +250,7 @@ impl ContainerPlan<'_> {
         if self.home == private_path("home") {
             mounts.push(Mount::writable(scratch("home"), &self.home));
         }
-        mounts.push(Mount::writable(scratch("tmp"), "/tmp"));
+        mounts.push(Mount::writable(scratch("tmp"), self.temporary_directory()));
         mounts.push(Mount::read_only(scratch("passwd"), "/etc/passwd"));
         mounts.push(Mount::read_only(scratch("group"), "/etc/group"));
         if launch.has_workspace() {

@@ -81,7 +81,7 @@ fn defaults(plan: &ContainerPlan<'_>) -> Environment {
     env.extend(environment([
         // Python buffers output that goes to a pipe, so the log would not be live.
         ("PYTHONUNBUFFERED", "1".to_owned()),
-        ("TMPDIR", "/tmp".to_owned()),
+        ("TMPDIR", text(&plan.temporary_directory())),
         // torchrun would kill workers that are still saving after 30 seconds.
         ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", plan.launch.grace.0.to_string()),
     ]));

@@ -166,3 +166,13 @@ fn an_old_torchrun_does_not_cut_its_workers_grace_short() {
         assert_eq!(alice.call(&["logs", "-f", &job]).stdout, "up\nsaved\n", "{script}");
     }
 }
+
+#[test]
+fn a_job_that_shares_the_nodes_tmp_still_has_a_temporary_directory_of_its_own() {
+    let setup = Setup { more_shared: vec!["/tmp".into()], ..Setup::with_gpus(&[0]) };
+    let cluster = cluster_with(setup);
+    let on_node = tempfile::tempdir_in("/tmp").unwrap();
+    let script = format!("test -d {} && mktemp", on_node.path().display());
+    let printed = cluster.alice.run("", &script).ok();
+    assert!(printed.starts_with("/.remuda/tmp/"), "{printed}");
+}
