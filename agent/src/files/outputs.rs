@@ -8,7 +8,10 @@ use std::{
 };
 
 use remuda_bundles::{Error, Listing, Reach, Stamp, reach};
-use remuda_common::{base::limits, job::files::InnerPath};
+use remuda_common::{
+    base::{error::UserError, limits},
+    job::files::InnerPath,
+};
 
 use super::{baseline::Baseline, plan::Plan};
 
@@ -21,6 +24,8 @@ pub(super) struct Outputs {
     pub older_file: Option<PathBuf>,
     /// The listing has files that no output path names.
     pub has_other_files: bool,
+    /// Why the listing lacks the unverified checkpoint that the plan asks for.
+    pub checkpoint_refusal: Option<UserError>,
 }
 
 fn list_matches(
@@ -112,5 +117,5 @@ pub(super) fn list(plan: &Plan, baseline: &Baseline, hidden: &[PathBuf]) -> Resu
             listing = list_matches(plan, &found, hidden, |_, _| true)?;
         }
     }
-    Ok(Outputs { listing, missing, older_file, has_other_files })
+    Ok(Outputs { listing, missing, older_file, has_other_files, checkpoint_refusal: None })
 }

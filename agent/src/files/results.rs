@@ -131,7 +131,7 @@ impl Results {
     }
 
     /// Lists the checkpoint with what is known of renames in it, and watches it for more.
-    pub async fn watch_checkpoint(&self, attempt: AttemptId) -> Result<Scan, Error> {
+    pub async fn list_checkpoint_with_renames(&self, attempt: AttemptId) -> Result<Scan, Error> {
         self.read(move |results, _| {
             let mut scan = results.scan_checkpoint()?;
             if let Some((directory, _)) = &results.plan.checkpoint {
@@ -150,7 +150,8 @@ impl Results {
                 && let Some(name) = &plan.unverified_checkpoint
             {
                 let checkpoint = results.scan_checkpoint()?.listing;
-                outputs.listing.append_renamed(checkpoint, directory.path(), name)?;
+                let appended = outputs.listing.append_renamed(checkpoint, directory.path(), name);
+                outputs.checkpoint_refusal = appended.err();
             }
             Ok(outputs)
         })

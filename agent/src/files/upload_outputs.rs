@@ -45,6 +45,8 @@ struct Uploader<'a, OnProgress> {
     directory: &'a AttemptDirectory,
     exit: &'a Exit,
     saved: Saved,
+    /// Set if an unverified checkpoint is too large to go with the outputs.
+    left_out_checkpoint: Option<Unstored>,
     on_progress: OnProgress,
 }
 
@@ -68,7 +70,7 @@ impl<OnProgress: FnMut(Progress)> Uploader<'_, OnProgress> {
     async fn checkpoint(&mut self) -> Result<(), Unstored> {
         let Results { plan, baseline, transfers, .. } = self.results.clone();
         let Some((directory, _)) = &plan.checkpoint else { return Ok(()) };
-        let scan = self.results.watch_checkpoint(self.directory.id).await?;
+        let scan = self.results.list_checkpoint_with_renames(self.directory.id).await?;
         let seen = transfers.observe(self.directory.id, |seen| seen.clone());
         if !seen.is_complete_at_end(self.exit, &baseline.restored, &scan.state, &scan.entries) {
             self.saved.notes.push(MAY_BE_HALF_WRITTEN.to_owned());
@@ -106,13 +108,20 @@ impl<OnProgress: FnMut(Progress)> Uploader<'_, OnProgress> {
     fn add_checkpoint_to_outputs(&mut self, directory: &Path) {
         let id = self.directory.id;
         let name = directory.with_added_extension(format!("unverified-{id}"));
-        let shown = excerpt(&name.to_string_lossy(), 100);
-        self.saved.notes.push(format!("`remuda fetch {}` brings it as {shown}", id.job));
         Arc::make_mut(&mut self.results.plan).unverified_checkpoint = Some(name);
     }
 
     async fn outputs(&mut self) -> Result<(), Unstored> {
-        let outputs = self.results.list_outputs().await?;
+        let mut outputs = self.results.list_outputs().await?;
+        if let Some(refusal) = outputs.checkpoint_refusal.take() {
+            let reason = format!("with the outputs, {}", refusal.message);
+            self.left_out_checkpoint =
+                Some(Unstored { whereabouts: Whereabouts::OnlyOnNode, reason });
+        } else if let Some(name) = &self.results.plan.unverified_checkpoint {
+            let job = self.directory.id.job;
+            let shown = excerpt(&name.to_string_lossy(), 100);
+            self.saved.notes.push(format!("`remuda fetch {job}` brings it as {shown}"));
+        }
         if self.has_succeeded() && self.results.plan.owes_outputs && !outputs.missing.is_empty() {
             self.saved.notes.push(self.describe_missing(&outputs));
         }
@@ -152,6 +161,7 @@ impl<OnProgress: FnMut(Progress)> Uploader<'_, OnProgress> {
             checkpoint = self.checkpoint().await.err();
             outputs = self.outputs().await.err();
         }
+        let checkpoint = checkpoint.or(self.left_out_checkpoint.take());
         if outputs.is_none() && checkpoint.is_none() {
             return (self.saved, None);
         }
@@ -220,8 +230,15 @@ pub async fn upload(
     let (mut saved, lost) = match open(transfers, directory).await {
         Ok(None) => return,
         Ok(Some(results)) => {
-            let saved = Saved::default();
-            Uploader { results, directory, exit: &ended.exit, saved, on_progress }.run().await
+            let uploader = Uploader {
+                results,
+                directory,
+                exit: &ended.exit,
+                saved: Saved::default(),
+                left_out_checkpoint: None,
+                on_progress,
+            };
+            uploader.run().await
         }
         Err(error) => {
             let detail = format!("{} cannot tell what to save: {error}", transfers.node);

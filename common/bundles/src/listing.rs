@@ -72,6 +72,36 @@ pub struct Listing {
     left_out: usize,
 }
 
+/// How much a listing holds, by each measure that has a limit.
+struct Extent {
+    size: Bytes,
+    entries: usize,
+    path_bytes: Bytes,
+}
+
+impl Extent {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            size: self.size + other.size,
+            entries: self.entries + other.entries,
+            path_bytes: self.path_bytes + other.path_bytes,
+        }
+    }
+
+    fn check(&self, max_size: Bytes) -> Result<(), UserError> {
+        let limit = if self.size > max_size {
+            max_size.to_string()
+        } else if self.entries > limits::FILES_PER_BUNDLE {
+            format!("{} files", limits::FILES_PER_BUNDLE)
+        } else if self.path_bytes > MAX_PATH_BYTES {
+            format!("{MAX_PATH_BYTES} of names")
+        } else {
+            return Ok(());
+        };
+        Err(UserError::new(format!("it is over the limit of {limit}")))
+    }
+}
+
 /// A walk in order of name, which ignores nothing until it is told to.
 fn walk(root: &Path) -> WalkBuilder {
     let mut walk = WalkBuilder::new(root);
@@ -222,7 +252,7 @@ impl Listing {
             if let Err(reason) = visited {
                 listing.leave_out(reason)?;
             }
-            listing.check_limits(max_size)?;
+            listing.extent().check(max_size)?;
         }
         listing.entries.sort_unstable_by(|(first, _), (second, _)| first.cmp(second));
         Ok(listing)
@@ -273,7 +303,7 @@ impl Listing {
             }
             let open = || open_at(CWD, &full_path, READ);
             self.add(path, &metadata, roots, open, || fs::read_link(&full_path))?;
-            self.check_limits(max_size)?;
+            self.extent().check(max_size)?;
         }
         Ok(self)
     }
@@ -331,17 +361,8 @@ impl Listing {
         Ok(())
     }
 
-    fn check_limits(&self, max_size: Bytes) -> Result<(), UserError> {
-        let limit = if self.size > max_size {
-            max_size.to_string()
-        } else if self.entries.len() > limits::FILES_PER_BUNDLE {
-            format!("{} files", limits::FILES_PER_BUNDLE)
-        } else if self.path_bytes > MAX_PATH_BYTES {
-            format!("{MAX_PATH_BYTES} of names")
-        } else {
-            return Ok(());
-        };
-        Err(UserError::new(format!("it is over the limit of {limit}")))
+    fn extent(&self) -> Extent {
+        Extent { size: self.size, entries: self.entries.len(), path_bytes: self.path_bytes }
     }
 
     /// Deals with an entry that cannot be packed: an upload fails, and other listings note the reason.
@@ -357,7 +378,9 @@ impl Listing {
     }
 
     /// Adds what another listing of the same root has in the directory `from`, which is packed as `to`.
+    /// Fails, and adds nothing, if the two together are over a limit.
     pub fn append_renamed(&mut self, other: Self, from: &Path, to: &Path) -> Result<(), UserError> {
+        self.extent().plus(other.extent()).check(limits::BUNDLE)?;
         for (path, kind) in other.entries {
             let Ok(inside) = path.strip_prefix(from) else { continue };
             self.other_names.insert(self.entries.len(), to.join(inside));
@@ -368,7 +391,7 @@ impl Listing {
         }
         self.size += other.size;
         self.path_bytes += other.path_bytes;
-        self.check_limits(limits::BUNDLE)
+        Ok(())
     }
 
     /// Whether any entry matches the pattern.

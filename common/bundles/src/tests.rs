@@ -114,6 +114,20 @@ fn an_upload_is_refused_over_its_limit_or_with_a_link_that_leads_out() {
 }
 
 #[test]
+fn a_listing_that_another_would_take_over_the_limit_stays_as_it_is() {
+    let source = directory_with(&[("ck/model", "weights")]);
+    let list = || Listing::of_workspace(source.path(), limits::BUNDLE).unwrap();
+    let mut outputs = list();
+    let mut checkpoint = list();
+    checkpoint.size = limits::BUNDLE;
+    let appended = outputs.append_renamed(checkpoint, "ck".as_ref(), "ck.other".as_ref());
+    assert_eq!(appended.unwrap_err().message, "it is over the limit of 48 GiB");
+    let mut archive = Vec::new();
+    outputs.pack(&mut archive).unwrap();
+    assert_eq!(archive, packed(source.path()));
+}
+
+#[test]
 fn no_archive_reaches_outside_its_directory() {
     use EntryType::{Fifo, Link, Regular, Symlink};
     for (entries, words) in [

@@ -170,7 +170,7 @@ impl Watcher {
     /// Looks at the checkpoint, and saves it if that is due. Returns the pause before the next look.
     async fn step(&mut self) -> Result<Duration, Error> {
         let began = Instant::now();
-        let scan = self.results.watch_checkpoint(self.id).await?;
+        let scan = self.results.list_checkpoint_with_renames(self.id).await?;
         let pause = SCAN_INTERVAL.max(began.elapsed() * SCAN_PAUSE_FACTOR).min(ERROR_PAUSE);
         if scan.state != self.state {
             self.on_change(scan.state.clone());
