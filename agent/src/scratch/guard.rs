@@ -20,15 +20,13 @@ use remuda_common::{
     protocol::agent::Ended,
 };
 use remuda_wire::uptime::Uptime;
-use tokio::{
-    sync::watch,
-    time::{sleep, timeout},
-};
+use tokio::time::sleep;
 
 use super::{
     freezer::Hold,
     shares::{Holding, Offender, capacity, find_offender},
-    task::{Container, ShareTerms, Task, Usage},
+    task::{Container, ShareTerms, Task},
+    walks::{Measured, Walk, collect_walks, measure_one, wait_for_walks},
 };
 use crate::{
     base::{Trigger, off_thread},
@@ -47,8 +45,6 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 const STEPS_PER_RESERVE: u64 = 16;
 /// How long the other tasks stay frozen while one task's files are counted.
 const MAX_WAIT_FOR_WALKS: Duration = Duration::from_secs(3);
-/// How long a frozen task waits for the engine to say where the task writes.
-const ENGINE_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the other tasks stay frozen while an offender's files are removed.
 const MAX_HOLD: Duration = Duration::from_secs(10);
 /// The time between two updates of a frozen task's freezer.
@@ -72,34 +68,6 @@ struct Survey {
     free: u64,
     capacity: u64,
     used: BTreeMap<AttemptId, u64>,
-}
-
-/// A task with what it takes up.
-#[derive(Clone)]
-struct Measured {
-    task: Arc<Task>,
-    terms: Option<ShareTerms>,
-    /// `None` while the task's files are still being counted.
-    usage: Option<Usage>,
-}
-
-impl Measured {
-    fn used(&self, device: Device, resource: DiskResource) -> Option<u64> {
-        let on_disk = self.usage.as_ref()?.by_disk.get(&device).copied().unwrap_or_default();
-        Some(resource.amount(on_disk))
-    }
-}
-
-/// The measurement of a frozen task, which goes on in the background.
-struct Walk {
-    result: watch::Receiver<Measured>,
-    hold: Hold,
-}
-
-impl Walk {
-    fn has_ended(&self) -> bool {
-        self.result.borrow().usage.is_some()
-    }
 }
 
 /// What one check of the disks leaves for the next.
@@ -478,25 +446,6 @@ impl DiskGuard {
         interval.max(MIN_POLL_INTERVAL)
     }
 
-    /// Starts to measure a task that is held.
-    fn start_walk(&self, task: Arc<Task>, hold: Hold) -> Walk {
-        let (sender, result) =
-            watch::channel(Measured { task: task.clone(), terms: None, usage: None });
-        let engine = self.engine.clone();
-        let log_allowance = self.log_allowance;
-        tokio::spawn(async move {
-            // A stated size stays set aside while the task's files are counted.
-            let directory = task.directory.clone();
-            let terms = off_thread(move || ShareTerms::load(&directory)).await;
-            sender.send_modify(|measured| measured.terms = terms);
-            if timeout(ENGINE_TIMEOUT, task.find_storage(&*engine)).await.is_err() {
-                tracing::debug!(attempt = %task.directory.id, "measuring it without its layer");
-            }
-            sender.send_replace(measure_one(task, log_allowance).await);
-        });
-        Walk { result, hold }
-    }
-
     /// Freezes the tasks first, because measuring them can take longer than filling the reserve does.
     /// A task whose walk is slow stays frozen alone, and is judged when that walk has ended.
     async fn judge(self: &Arc<Self>, state: &mut CheckState) {
@@ -523,7 +472,9 @@ impl DiskGuard {
 
         // Files that are removed or added during the measurement must not make a disk look fuller.
         let before = self.read_disks_off_thread().await;
-        let new_walks = to_walk.into_iter().map(|(task, hold)| self.start_walk(task, hold));
+        let new_walks = to_walk
+            .into_iter()
+            .map(|(task, hold)| Walk::start(task, hold, self.engine.clone(), self.log_allowance));
         let mut new_walks: Vec<_> = new_walks.collect();
         wait_for_walks(&mut new_walks, MAX_WAIT_FOR_WALKS).await;
         walks.extend(new_walks);
@@ -641,47 +592,6 @@ fn recover_tasks(
     Ok(tasks)
 }
 
-async fn measure_one(task: Arc<Task>, log_allowance: Bytes) -> Measured {
-    off_thread(move || {
-        let terms = ShareTerms::load(&task.directory);
-        let usage = Some(task.measure(log_allowance));
-        Measured { task, terms, usage }
-    })
-    .await
-}
-
-async fn wait_for_walks(walks: &mut [Walk], max_wait: Duration) {
-    let all_ended = async {
-        for walk in walks {
-            // A walk is dropped without a result only when the agent is stopping.
-            let _has_result = walk.result.wait_for(|one| one.usage.is_some()).await.is_ok();
-        }
-    };
-    if timeout(max_wait, all_ended).await.is_err() {
-        tracing::info!("judging the tasks before all their files are counted");
-    }
-}
-
-/// Returns what is known of each task, and the holds of the tasks that have been measured. The other
-/// walks go to `slow_walks`, with their holds.
-fn collect_walks(
-    walks: Vec<Walk>,
-    slow_walks: &mut BTreeMap<AttemptId, Walk>,
-) -> (Vec<Measured>, Vec<Hold>) {
-    let mut measured = Vec::new();
-    let mut holds = Vec::new();
-    for walk in walks {
-        let known = walk.result.borrow().clone();
-        if known.usage.is_some() {
-            holds.push(walk.hold);
-        } else {
-            slow_walks.insert(known.task.directory.id, walk);
-        }
-        measured.push(known);
-    }
-    (measured, holds)
-}
-
 /// Each task's use of one resource of a disk, in the order of `measured`.
 fn holdings(
     measured: &[Measured],
@@ -729,34 +639,4 @@ fn mount_point(device: Device, mut directory: PathBuf) -> PathBuf {
         directory.pop();
     }
     directory
-}
-
-#[cfg(test)]
-mod tests {
-    use std::path::Path;
-
-    use super::*;
-
-    #[tokio::test]
-    async fn a_walk_that_does_not_end_keeps_only_its_own_task_frozen() {
-        let uptime = Arc::new(Uptime::open().unwrap());
-        let [slow, quick] = ["1-0-1", "2-0-1"].map(|id| {
-            let directory = AttemptDirectory::at(Path::new("/nonexistent"), id.parse().unwrap());
-            Arc::new(Task::new(directory, uptime.clone()))
-        });
-        let walk = |task: &Arc<Task>, usage: Option<Usage>| {
-            let (sender, result) =
-                watch::channel(Measured { task: task.clone(), terms: None, usage });
-            (sender, Walk { result, hold: task.freezer.hold() })
-        };
-        let (_still_walking, slow_walk) = walk(&slow, None);
-        let (_, quick_walk) = walk(&quick, Some(Usage::default()));
-        let mut walks = vec![slow_walk, quick_walk];
-        wait_for_walks(&mut walks, Duration::ZERO).await;
-
-        let mut slow_walks = BTreeMap::new();
-        drop(collect_walks(walks, &mut slow_walks));
-        assert!(slow.update_freeze());
-        assert!(!quick.update_freeze());
-    }
 }

@@ -6,6 +6,7 @@
 //!
 //! - `shares`: who is over their share. No I/O.
 //! - `processes`, `freezer`, `task`: freezing, measuring and stopping one task.
+//! - `walks`: measures tasks in the background.
 //! - `guard`: watches the disks and the tasks.
 //! - `offer`: how much space the node offers to the scheduler.
 
@@ -15,5 +16,6 @@ mod offer;
 mod processes;
 mod shares;
 mod task;
+mod walks;
 
 pub use self::{guard::DiskGuard, offer::ScratchOffer, task::ShareTerms};
