@@ -7,7 +7,7 @@ use remuda_common::{
     protocol::agent::Observed,
 };
 
-use crate::state::{State, event::Event, job::Job, salvage::hold_after_loss};
+use crate::state::{State, event::Event, job::Job, salvage::hold_as_maybe_finished};
 
 /// What to do about an attempt that runs on a node, although the state does not have it there.
 pub(crate) struct StrayPlan {
@@ -52,7 +52,7 @@ pub(crate) fn hold_vanished(
 /// Releases a job that was held in case it had finished, once its node shows that it had not. One
 /// task of an array shows nothing about the others.
 pub(crate) fn release_on_evidence(now: Timestamp, job: &Job, observed: &Observed) -> Option<Event> {
-    if !job.may_have_run || job.is_array() {
+    if !job.may_have_run() || job.is_array() {
         return None;
     }
     let node_has_the_attempt = match observed {
@@ -67,6 +67,6 @@ pub(crate) fn release_on_evidence(now: Timestamp, job: &Job, observed: &Observed
 
 /// This hold replaces the hold of a job that only may have run.
 fn hold_unless_held(job: &Job) -> Option<Event> {
-    let is_free = job.held_by.is_none() || job.may_have_run;
-    is_free.then(|| hold_after_loss(job.id))
+    let is_free = job.held_by.is_none() || job.may_have_run();
+    is_free.then(|| hold_as_maybe_finished(job.id))
 }

@@ -55,7 +55,7 @@ pub(crate) fn release_job(
             .hint("give its user access again, or cancel the job"));
     }
     let Some(by) = &job.held_by else { return Ok(None) };
-    if *by != job.accepted.user.name && !job.may_have_run && !is_operator {
+    if *by != job.accepted.user.name && !job.may_have_run() && !is_operator {
         return Err(UserError::new(format!(
             "{by} holds job {}, so only an operator may release it",
             job.id

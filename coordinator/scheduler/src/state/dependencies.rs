@@ -69,10 +69,10 @@ impl Job {
         if self.owner_lacks_access {
             return Some(PolicyReason::NoAccess { user: self.accepted.user.name.clone() });
         }
-        if self.may_have_run {
+        if self.may_have_run() {
             return Some(PolicyReason::MayHaveRun);
         }
-        if self.may_have_finished {
+        if self.may_have_finished() {
             return Some(PolicyReason::MayHaveFinished);
         }
         if let Some(by) = &self.held_by {

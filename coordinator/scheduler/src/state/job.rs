@@ -32,7 +32,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     state::serde_compact::is_default,
-    state::{array_progress::Growth, dependencies::Outcome, event::Grant, unfit_nodes::UnfitNode},
+    state::{
+        array_progress::Growth, dependencies::Outcome, event::Grant, salvage::RestoreHold,
+        unfit_nodes::UnfitNode,
+    },
     text::listed,
 };
 
@@ -80,13 +83,9 @@ pub struct Job {
     #[serde(rename = "back_offs")]
     pub(crate) backoffs: BTreeSet<(Timestamp, Option<u32>)>,
     pub held_by: Option<UserName>,
-    /// Whether the job is held only because it was unfinished when the state went back. Its user may
-    /// lift such a hold.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub may_have_run: bool,
-    /// Whether the job is held because it has run on in the time that the state has lost.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub(crate) may_have_finished: bool,
+    /// Set if a restore or a repair is why the job is held.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) restore_hold: Option<RestoreHold>,
     /// Whether the job is held because its user may no longer run jobs. No release lifts this.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) owner_lacks_access: bool,
@@ -324,8 +323,7 @@ impl Job {
             retries: 0,
             backoffs: BTreeSet::new(),
             held_by: None,
-            may_have_run: false,
-            may_have_finished: false,
+            restore_hold: None,
             owner_lacks_access: false,
             round: 0,
             started_at: None,
@@ -373,10 +371,17 @@ impl Job {
         self.held_by.clone().or_else(|| self.owner_lacks_access.then(UserName::scheduler))
     }
 
+    pub(crate) fn may_have_run(&self) -> bool {
+        self.restore_hold == Some(RestoreHold::MayHaveRun)
+    }
+
+    pub(crate) fn may_have_finished(&self) -> bool {
+        self.restore_hold == Some(RestoreHold::MayHaveFinished)
+    }
+
     pub(crate) fn is_held_for_faults(&self) -> bool {
         self.held_by == Some(UserName::scheduler())
-            && !self.may_have_run
-            && !self.may_have_finished
+            && self.restore_hold.is_none()
             && !self.hardware_faults.is_empty()
     }
 

@@ -22,6 +22,7 @@ use crate::state::{
     array_progress::Growth,
     event::{Grant, NextAction},
     job::{Attempt, Job, Released, Stop, tasks_of},
+    salvage::RestoreHold,
 };
 
 /// Hardware faults that lie further apart than this are bad luck, which any long and large job has.
@@ -206,8 +207,7 @@ impl Job {
 
     pub(crate) fn hold(&mut self, by: UserName, may_have_finished: bool) {
         self.held_by = Some(by);
-        self.may_have_run = false;
-        self.may_have_finished = may_have_finished;
+        self.restore_hold = may_have_finished.then_some(RestoreHold::MayHaveFinished);
     }
 
     pub(crate) fn release(&mut self, at: Timestamp) {
@@ -215,8 +215,7 @@ impl Job {
             self.hardware_faults.clear();
         }
         self.held_by = None;
-        self.may_have_run = false;
-        self.may_have_finished = false;
+        self.restore_hold = None;
         self.eligible_at = at;
     }
 

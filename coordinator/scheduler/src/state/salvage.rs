@@ -3,8 +3,19 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use remuda_common::base::ids::{JobId, UserName};
+use serde::{Deserialize, Serialize};
 
 use crate::state::{Records, State, apply::InconsistentEvent, event::Event, job::Job};
+
+/// What may have happened to a held job in the time that the state has lost.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum RestoreHold {
+    /// Nothing is known, except that the job was unfinished. Its user may lift this hold.
+    MayHaveRun,
+    /// The job is known to have run on. Only an operator may lift this hold.
+    MayHaveFinished,
+}
 
 impl Records {
     /// Skips every job id that may have been given out since the backup. No cluster takes a job
@@ -27,26 +38,26 @@ impl Records {
             if job.is_active() && job.held_by.is_none() {
                 let job = Arc::make_mut(job);
                 job.held_by = Some(UserName::scheduler());
-                job.may_have_run = true;
+                job.restore_hold = Some(RestoreHold::MayHaveRun);
             }
         }
     }
 }
 
-/// Holds a job that has run on in the lost time. Only an operator can lift this hold.
-pub(crate) fn hold_after_loss(job: JobId) -> Event {
+/// Holds a job that has run on in the lost time.
+pub(crate) fn hold_as_maybe_finished(job: JobId) -> Event {
     Event::JobHeld { job, by: UserName::scheduler(), may_have_finished: true }
 }
 
 impl State {
     /// The jobs that are held because they have run on in the lost time.
     pub fn jobs_that_may_have_finished(&self) -> impl Iterator<Item = &Job> {
-        self.jobs_after(JobId::NONE).filter(|job| job.may_have_finished && job.is_active())
+        self.jobs_after(JobId::NONE).filter(|job| job.may_have_finished() && job.is_active())
     }
 
     /// The jobs that are held only because they were unfinished when the state went back.
     pub fn jobs_that_may_have_run(&self) -> impl Iterator<Item = &Job> {
-        self.jobs_after(JobId::NONE).filter(|job| job.may_have_run && job.is_active())
+        self.jobs_after(JobId::NONE).filter(|job| job.may_have_run() && job.is_active())
     }
 
     /// Applies the submissions and policies among the events that follow a gap in the journal. Any
@@ -68,7 +79,7 @@ impl State {
             }
             let job = event.job().and_then(|job| state.job(job)).filter(|job| job.finish.is_none());
             if let Some(job) = job.filter(|job| job.held_by.is_none()).map(|job| job.id) {
-                state.apply(&hold_after_loss(job))?;
+                state.apply(&hold_as_maybe_finished(job))?;
                 held.insert(job);
             }
         }

@@ -41,7 +41,7 @@ fn assignment(throttle: &StartThrottle, job: &Job, attempt: &Attempt) -> Assignm
         may_start: throttle.may_start(&grant.node, attempt.id),
         follows: grant.follows,
         // An attempt that a backup has as starting may have run since, and must not run again.
-        started: attempt.started_at.is_some() || job.may_have_run,
+        started: attempt.started_at.is_some() || job.may_have_run(),
         warn: attempt.is_warned,
         stop: attempt.stop.as_ref().map(|stop| stop_order(job, stop)),
         grace: spec.grace,
