@@ -8,7 +8,7 @@ use std::{
 use remuda_common::{
     api::{audit::AuditEntry, keys::RecoveryKey},
     base::{
-        ids::{AttemptId, ClusterId, IdempotencyKey, JobId, SecretName, UserName},
+        ids::{AttemptId, ClusterId, JobId, SecretName, UserName},
         time::Timestamp,
     },
     protocol::{agent::Generation, heads::Roster},
@@ -16,7 +16,10 @@ use remuda_common::{
 use remuda_scheduler::{ClockStep, Event};
 use serde::{Deserialize, Serialize};
 
-use super::record::{Change, IdempotencyRecord, LateResults, Term};
+use super::{
+    idempotency::IdempotencyRecords,
+    record::{Change, LateResults, Term},
+};
 use crate::{
     auth::{
         accounts::Accounts,
@@ -26,51 +29,9 @@ use crate::{
     util::clock::ClockHistory,
 };
 
-const MAX_IDEMPOTENCY_RECORDS: usize = 100_000;
 const MAX_TERMS: usize = 256;
 /// Further results of a user stay on their nodes while this many are stored and have not expired.
 const MAX_LATE_RESULTS_PER_USER: usize = 5_000;
-
-/// The latest submissions that had an idempotency key.
-#[derive(Debug, Default, Clone, Serialize, Deserialize)]
-#[serde(from = "Vec<IdempotencyRecord>", into = "Vec<IdempotencyRecord>")]
-pub(crate) struct IdempotencyRecords {
-    by_key: BTreeMap<(UserName, IdempotencyKey), Arc<IdempotencyRecord>>,
-    oldest_first: VecDeque<Arc<IdempotencyRecord>>,
-}
-
-impl IdempotencyRecords {
-    pub fn find(&self, user: &UserName, key: &IdempotencyKey) -> Option<&IdempotencyRecord> {
-        self.by_key.get(&(user.clone(), key.clone())).map(Arc::as_ref)
-    }
-
-    fn add(&mut self, receipt: IdempotencyRecord) {
-        let receipt = Arc::new(receipt);
-        self.by_key.insert((receipt.user.clone(), receipt.key.clone()), receipt.clone());
-        self.oldest_first.push_back(receipt);
-        if self.oldest_first.len() > MAX_IDEMPOTENCY_RECORDS
-            && let Some(oldest) = self.oldest_first.pop_front()
-        {
-            self.by_key.remove(&(oldest.user.clone(), oldest.key.clone()));
-        }
-    }
-}
-
-impl From<Vec<IdempotencyRecord>> for IdempotencyRecords {
-    fn from(list: Vec<IdempotencyRecord>) -> Self {
-        let mut receipts = Self::default();
-        for receipt in list {
-            receipts.add(receipt);
-        }
-        receipts
-    }
-}
-
-impl From<IdempotencyRecords> for Vec<IdempotencyRecord> {
-    fn from(receipts: IdempotencyRecords) -> Self {
-        receipts.oldest_first.into_iter().map(Arc::unwrap_or_clone).collect()
-    }
-}
 
 /// What the journal's changes fold into, apart from the scheduler's state.
 #[derive(Debug, Default, Clone, Serialize, Deserialize)]

@@ -1,15 +1,23 @@
 //! Calls the webhooks of jobs that have ended. The journal knows which calls are still due, so a
 //! restart loses none, and may repeat one.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow, ensure};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use remuda_common::{
     VERSION,
     api::jobs::TraceLine,
-    base::{ids::JobId, url::redact_urls},
+    base::{
+        ids::{JobId, UserName},
+        url::redact_urls,
+    },
 };
+use remuda_scheduler::Job;
 use reqwest::redirect::Policy;
 use tokio::{
     task::JoinSet,
@@ -28,7 +36,9 @@ const MAX_TRIES: u32 = 11;
 /// about 17 minutes after the first.
 const FIRST_DELAY: Duration = Duration::from_millis(667);
 const MAX_DELAY: Duration = Duration::from_secs(683);
-const CALLS_AT_ONCE: usize = 32;
+const CALLS_AT_ONCE: usize = 128;
+/// One user's calls to a host that hangs must leave room for the calls of others.
+const CALLS_AT_ONCE_PER_USER: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// How often the leader is asked for due webhooks, in case its notice was missed.
 const POLL_INTERVAL: Duration = Duration::from_secs(60);
@@ -44,6 +54,8 @@ pub(crate) struct Webhooks {
 
 /// A webhook that has been neither called with success nor given up.
 struct Delivery {
+    /// The job's user, or `None` if the job could not be read.
+    user: Option<UserName>,
     tries: u32,
     /// When to try next, or `None` while a call is under way.
     next_try: Option<Instant>,
@@ -51,13 +63,13 @@ struct Delivery {
 }
 
 impl Delivery {
-    fn new(now: Instant) -> Self {
+    fn new(user: Option<UserName>, now: Instant) -> Self {
         let delays = ExponentialBuilder::new()
             .with_min_delay(FIRST_DELAY)
             .with_max_delay(MAX_DELAY)
             .with_jitter()
             .without_max_times();
-        Self { tries: 0, next_try: Some(now), delays: delays.build() }
+        Self { user, tries: 0, next_try: Some(now), delays: delays.build() }
     }
 }
 
@@ -74,6 +86,33 @@ fn jobs_with_due_webhooks(cluster: &Cluster) -> Vec<JobId> {
     cluster.registry().webhooks.iter().copied().filter(has_ended).collect()
 }
 
+/// Marks as many of the due tries as there is room for as under way. Returns each one's job and number.
+fn begin_due_tries(deliveries: &mut BTreeMap<JobId, Delivery>, now: Instant) -> Vec<(JobId, u32)> {
+    let mut calls_by_user = BTreeMap::<Option<UserName>, usize>::new();
+    let mut due = Vec::new();
+    for (&job, delivery) in deliveries {
+        match delivery.next_try {
+            None => *calls_by_user.entry(delivery.user.clone()).or_default() += 1,
+            Some(at) if at <= now => due.push((job, delivery)),
+            Some(_) => {}
+        }
+    }
+    let room = CALLS_AT_ONCE.saturating_sub(calls_by_user.values().sum());
+    // Retries to a host that is down must not keep first calls to other hosts waiting.
+    due.sort_by_key(|(_, delivery)| delivery.tries);
+    let mut begun = Vec::new();
+    for (job, delivery) in due {
+        let calls = calls_by_user.entry(delivery.user.clone()).or_default();
+        if begun.len() < room && *calls < CALLS_AT_ONCE_PER_USER {
+            *calls += 1;
+            delivery.tries += 1;
+            delivery.next_try = None;
+            begun.push((job, delivery.tries));
+        }
+    }
+    begun
+}
+
 impl Webhooks {
     pub async fn run(self: Arc<Self>) -> anyhow::Result<()> {
         let mut deliveries = BTreeMap::<JobId, Delivery>::new();
@@ -85,7 +124,9 @@ impl Webhooks {
                 match self.leader.read(jobs_with_due_webhooks).await {
                     Ok(jobs) => {
                         for job in jobs {
-                            deliveries.entry(job).or_insert_with(|| Delivery::new(now));
+                            if let Entry::Vacant(entry) = deliveries.entry(job) {
+                                entry.insert(Delivery::new(self.user_of(job).await, now));
+                            }
                         }
                         poll_at = now + POLL_INTERVAL;
                     }
@@ -96,23 +137,13 @@ impl Webhooks {
                 }
             }
 
-            let mut due: Vec<_> = deliveries
-                .iter_mut()
-                .filter(|(_, delivery)| delivery.next_try.is_some_and(|at| at <= now))
-                .collect();
-            // Retries to a host that is down must not keep first calls to other hosts waiting.
-            due.sort_by_key(|(_, delivery)| delivery.tries);
-            for (&job, delivery) in due.into_iter().take(CALLS_AT_ONCE - calls.len()) {
-                delivery.tries += 1;
-                delivery.next_try = None;
-                calls.spawn(self.clone().try_once(job, delivery.tries));
+            for (job, tries) in begin_due_tries(&mut deliveries, now) {
+                calls.spawn(self.clone().try_once(job, tries));
             }
 
-            let mut wake_at = poll_at;
-            if calls.len() < CALLS_AT_ONCE {
-                let next_tries = deliveries.values().filter_map(|delivery| delivery.next_try);
-                wake_at = next_tries.fold(wake_at, Instant::min);
-            }
+            // A try that is due and has not begun is waiting for a call to end.
+            let next_tries = deliveries.values().filter_map(|delivery| delivery.next_try);
+            let wake_at = next_tries.filter(|at| *at > now).fold(poll_at, Instant::min);
             tokio::select! {
                 () = self.leader.webhook_due() => poll_at = now,
                 () = sleep_until(wake_at) => {}
@@ -144,12 +175,22 @@ impl Webhooks {
         TryOutcome { job, is_settled }
     }
 
-    async fn call(&self, id: JobId) -> anyhow::Result<()> {
+    async fn read_job(&self, id: JobId) -> anyhow::Result<Job> {
         let live = self.leader.read(move |cluster| cluster.scheduler().state().job(id).cloned());
-        let job = match live.await? {
-            Some(job) => job,
-            None => self.history.job(id).await?.context("the job is no longer in history")?,
-        };
+        match live.await? {
+            Some(job) => Ok(job),
+            None => self.history.job(id).await?.context("the job is no longer in history"),
+        }
+    }
+
+    /// Returns `None` if the job cannot be read. Each try reads it again, and reports the error.
+    async fn user_of(&self, id: JobId) -> Option<UserName> {
+        let job = self.read_job(id).await.ok()?;
+        Some(job.accepted.user.name.clone())
+    }
+
+    async fn call(&self, id: JobId) -> anyhow::Result<()> {
+        let job = self.read_job(id).await?;
         let url = job.accepted.spec.webhook.clone().context("the job has none")?;
         // The policy may have changed since the job was submitted.
         let to_check = url.clone();
@@ -167,5 +208,24 @@ impl Webhooks {
         })?;
         ensure!(response.status().is_success(), "{url} answered {}", response.status());
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_that_hang_keep_only_their_own_user_waiting() {
+        let now = Instant::now();
+        let of_user = |name: &str| Delivery::new(Some(name.parse().unwrap()), now);
+        let mut deliveries: BTreeMap<_, _> =
+            (1..=1000).map(|job| (JobId(job), of_user("ann"))).collect();
+        assert_eq!(begin_due_tries(&mut deliveries, now).len(), CALLS_AT_ONCE_PER_USER);
+
+        deliveries.insert(JobId(1001), of_user("bo"));
+        assert_eq!(begin_due_tries(&mut deliveries, now), [(JobId(1001), 1)]);
+        deliveries.remove(&JobId(1));
+        assert_eq!(begin_due_tries(&mut deliveries, now), [(JobId(17), 1)]);
     }
 }
