@@ -100,15 +100,21 @@ fn begin_due_tries(deliveries: &mut BTreeMap<JobId, Delivery>, now: Instant) -> 
     let room = CALLS_AT_ONCE.saturating_sub(calls_by_user.values().sum());
     // Retries to a host that is down must not keep first calls to other hosts waiting.
     due.sort_by_key(|(_, delivery)| delivery.tries);
-    let mut begun = Vec::new();
+    let mut turns = Vec::new();
     for (job, delivery) in due {
         let calls = calls_by_user.entry(delivery.user.clone()).or_default();
-        if begun.len() < room && *calls < CALLS_AT_ONCE_PER_USER {
+        if *calls < CALLS_AT_ONCE_PER_USER {
+            turns.push((*calls, job, delivery));
             *calls += 1;
-            delivery.tries += 1;
-            delivery.next_try = None;
-            begun.push((job, delivery.tries));
         }
+    }
+    // The users with the fewest calls under way go first.
+    turns.sort_by_key(|(calls, ..)| *calls);
+    let mut begun = Vec::new();
+    for (_, job, delivery) in turns.into_iter().take(room) {
+        delivery.tries += 1;
+        delivery.next_try = None;
+        begun.push((job, delivery.tries));
     }
     begun
 }
@@ -227,5 +233,18 @@ mod tests {
         assert_eq!(begin_due_tries(&mut deliveries, now), [(JobId(1001), 1)]);
         deliveries.remove(&JobId(1));
         assert_eq!(begin_due_tries(&mut deliveries, now), [(JobId(17), 1)]);
+    }
+
+    #[test]
+    fn the_first_free_slot_goes_to_the_user_with_the_fewest_calls() {
+        let now = Instant::now();
+        let of_user = |user: u64| Delivery::new(Some(format!("u{user}").parse().unwrap()), now);
+        let mut deliveries: BTreeMap<_, _> =
+            (0..1000).map(|job| (JobId(job), of_user(job % 10))).collect();
+        assert_eq!(begin_due_tries(&mut deliveries, now).len(), CALLS_AT_ONCE);
+
+        deliveries.insert(JobId(1000), of_user(10));
+        deliveries.remove(&JobId(0));
+        assert_eq!(begin_due_tries(&mut deliveries, now), [(JobId(1000), 1)]);
     }
 }
