@@ -222,7 +222,9 @@ fn make_mount_points(
     account: &Account<'_>,
 ) -> Result<(), Failure> {
     for parent in mounts.binds.iter().filter_map(|bind| bind.target.parent()) {
-        if let Ok(inside) = parent.strip_prefix("/tmp") {
+        if let Ok(inside) = parent.strip_prefix("/tmp")
+            && mounts.on_node(parent).is_none()
+        {
             fs::create_dir_all(directory.scratch("tmp").join(inside))
                 .map_err(|error| Failure::Job(format!("cannot mount in /tmp: {error}")))?;
         }
