@@ -62,7 +62,7 @@ pub struct Transfers {
     /// Saves have permits of their own, so that they never hold up the start of the next job.
     saving_permits: Semaphore,
     checkpoints: Mutex<BTreeMap<AttemptId, Observations>>,
-    renames: Renames,
+    renames: Arc<Renames>,
     /// The paths that no job may read.
     hidden: Vec<PathBuf>,
     /// A download fails if it makes no progress for this long.
@@ -90,7 +90,7 @@ impl Transfers {
             permits,
             saving_permits,
             checkpoints,
-            renames: Renames::new()?,
+            renames: Renames::new()?.into(),
             hidden,
             stall_timeout: limits.pull_stall,
             workspace_retention: limits.workspace_retention,

@@ -133,6 +133,34 @@ fn after_a_failure_a_renamed_checkpoint_counts_and_a_copy_that_was_cut_short_doe
 }
 
 #[test]
+fn an_earlier_rename_of_its_directory_does_not_vouch_for_a_file_that_is_written_later() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let script = "case $REMUDA_ATTEMPT in
+        1) mkdir t; seq 9000 > t/model; mv t ck/latest;;
+        2) mkdir t; seq 9000 > t/model; mv t ck/next; sleep 2
+           touch ck/next/lock; seq 3000 > ck/next/model; rm ck/next/lock;;
+        *) ls ck; exit 0;;
+        esac; exit 1";
+    let outcome = alice.run("--checkpoint ck --retries 2 --retry-delay 0s", script);
+    assert_eq!(outcome.stdout, "latest\n");
+}
+
+#[test]
+fn many_writes_do_not_hide_the_renames_that_came_before_them() {
+    let cluster = cluster(&[0]);
+    let alice = cluster.alice.on_laptop(&cluster.sandbox);
+    let script = r#"case $REMUDA_ATTEMPT in
+        1) seq 9000 > ck/t; mv ck/t ck/model
+           perl -e 'open A, ">ck/a.log"; open B, ">ck/b.log";
+               for (1..50000) { syswrite A, "a"; syswrite B, "b" }';;
+        *) wc -l < ck/model; exit 0;;
+        esac; exit 1"#;
+    let outcome = alice.run("--checkpoint ck --retries 1 --retry-delay 0s", script);
+    assert_eq!(outcome.stdout, "9000\n");
+}
+
+#[test]
 fn a_checkpoint_that_may_be_half_written_can_be_fetched_beside_the_last_complete_one() {
     let cluster = cluster(&[0]);
     let alice = cluster.alice.on_laptop(&cluster.sandbox);

@@ -174,7 +174,11 @@ mod tests {
             modified: Duration::from_millis(written_at),
             changed: Duration::from_millis(changed_at),
         };
-        Entry { path: name.into(), status, was_renamed: changed_at > written_at }
+        Entry {
+            path: name.into(),
+            status,
+            renamed_at: (changed_at > written_at).then_some(status.changed),
+        }
     }
 
     fn written(files: Files<'_>) -> Vec<Entry> {

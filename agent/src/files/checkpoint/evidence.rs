@@ -7,6 +7,7 @@ use std::{
     cmp::Reverse,
     collections::BTreeMap,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use super::CheckpointState;
@@ -19,23 +20,37 @@ const WRITE_BUFFER_BYTES: u64 = 4096;
 pub(in crate::files) struct Entry {
     pub path: PathBuf,
     pub status: Status,
-    /// Whether the job is known to have renamed it into place, and not to have written to it since.
-    pub was_renamed: bool,
+    /// When the job was seen to rename it into place, unless the job has written to it since.
+    pub renamed_at: Option<Duration>,
 }
 
-/// The directories that were renamed into place.
-struct RenamedDirectories<'a>(BTreeMap<&'a Path, &'a Status>);
+impl Entry {
+    /// Whether the file was renamed into place as it is now.
+    fn was_renamed(&self) -> bool {
+        self.renamed_at.is_some_and(|at| self.status.changed <= at)
+    }
+}
+
+/// The directories that were renamed into place, each with the latest time at which that can have been.
+struct RenamedDirectories<'a>(BTreeMap<&'a Path, Duration>);
 
 impl<'a> RenamedDirectories<'a> {
     fn among(entries: &'a [Entry]) -> Self {
-        let renamed = entries.iter().filter(|entry| entry.status.is_directory && entry.was_renamed);
-        Self(renamed.map(|entry| (entry.path.as_path(), &entry.status)).collect())
+        let mut directories = BTreeMap::new();
+        for entry in entries.iter().filter(|entry| entry.status.is_directory) {
+            // The rename is seen a moment late. The directory's own time is exact, but moves on with
+            // each name that is made or removed in it.
+            if let Some(seen_at) = entry.renamed_at {
+                directories.insert(entry.path.as_path(), seen_at.min(entry.status.changed));
+            }
+        }
+        Self(directories)
     }
 
     /// The outermost directory whose rename has brought this file, as the file is now.
     fn that_brought<'f>(&self, file: &'f Entry) -> Option<&'f Path> {
         let has_brought = |path: &&Path| {
-            self.0.get(*path).is_some_and(|directory| directory.changed >= file.status.changed)
+            self.0.get(*path).is_some_and(|renamed_at| file.status.changed <= *renamed_at)
         };
         file.path.ancestors().filter(has_brought).last()
     }
@@ -69,7 +84,7 @@ pub(super) fn is_whole(
     let mut earlier_sizes: Vec<_> = last_complete.sizes.values().copied().collect();
     earlier_sizes.sort_by_key(|size| Reverse(*size));
     written.iter().enumerate().all(|(rank, file)| {
-        file.was_renamed
+        file.was_renamed()
             || directories.that_brought(file).is_some()
             || is_whole_size(file.status.size, earlier_sizes.get(rank).copied())
     })
@@ -89,6 +104,6 @@ pub(super) fn has_truncated_file(last_complete: &CheckpointState, entries: &[Ent
         let tolerance = WRITE_BUFFER_BYTES.max(earlier_size / 100);
         let is_short = earlier_size.saturating_sub(file.status.size) > tolerance;
         let is_emptied = file.status.size == 0 && earlier_size > 0;
-        (is_short || is_emptied) && !file.was_renamed && directories.that_brought(file).is_none()
+        (is_short || is_emptied) && !file.was_renamed() && directories.that_brought(file).is_none()
     })
 }

@@ -98,7 +98,7 @@ pub(super) fn scan(
         }
         if status.is_directory || !is_log(path) {
             state.borrow_mut().insert(path, &status);
-            entries.borrow_mut().push(Entry { path: path.to_owned(), status, was_renamed: false });
+            entries.borrow_mut().push(Entry { path: path.to_owned(), status, renamed_at: None });
         }
         true
     };
@@ -106,7 +106,7 @@ pub(super) fn scan(
     let listing = Listing::of_results(patterns, WORKSPACE.as_ref(), &[], max_size, None, is_own)?;
     let mut entries = entries.into_inner();
     if let Some(status) = Status::of(directory.path()).filter(|status| status.is_directory) {
-        entries.push(Entry { path: directory.path().to_owned(), status, was_renamed: false });
+        entries.push(Entry { path: directory.path().to_owned(), status, renamed_at: None });
     }
     let mut files = Vec::new();
     for entry in entries.iter().filter(|entry| !entry.status.is_directory) {

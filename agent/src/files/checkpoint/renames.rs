@@ -8,8 +8,10 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     ffi::OsString,
     io,
+    os::fd::AsFd,
     path::{Path, PathBuf},
-    sync::Mutex,
+    sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use nix::{
@@ -18,8 +20,10 @@ use nix::{
 };
 use remuda_client::lock;
 use remuda_common::base::ids::AttemptId;
+use tokio::io::{Interest, unix::AsyncFd};
 
 use super::evidence::Entry;
+use crate::{base::off_thread, files::snapshot::node_time};
 
 /// All programs of one user share a few thousand watches, so only the newest directories get one.
 const MAX_DIRECTORIES_PER_ATTEMPT: usize = 32;
@@ -35,8 +39,8 @@ const NAME_CHANGES: AddWatchFlags = AddWatchFlags::IN_MOVE
 
 struct WatchedDirectory {
     attempt: AttemptId,
-    /// The entries that were renamed into place, and have not been written to since.
-    renamed: BTreeSet<OsString>,
+    /// The entries that were renamed into place, and when. Closing a file after writing removes it.
+    renamed: BTreeMap<OsString, Duration>,
 }
 
 type WatchedDirectories = BTreeMap<WatchDescriptor, WatchedDirectory>;
@@ -53,13 +57,27 @@ impl Renames {
         Ok(Self { inotify, directories: Mutex::default() })
     }
 
+    /// Reads events as they come. That gives each rename its time, and keeps one job's events from
+    /// overflowing the queue that all attempts share.
+    pub async fn follow(self: Arc<Self>) -> io::Result<()> {
+        let descriptor = self.inotify.as_fd();
+        // SAFETY: the descriptor is borrowed, so it stays open for as long as `queue` lives.
+        #[allow(unsafe_code)]
+        let queue = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?;
+        loop {
+            queue.readable().await?.clear_ready();
+            let renames = self.clone();
+            off_thread(move || renames.read_events(&mut lock(&renames.directories))).await;
+        }
+    }
+
     /// Marks the `entries` of the directory `checkpoint` that were renamed into place, and watches its
     /// directories from now on. This blocks, and must run as the user in the workspace.
     pub fn mark(&self, attempt: AttemptId, checkpoint: &Path, entries: &mut [Entry]) {
         let watches = self.add_watches(attempt, checkpoint, entries);
         let mut directories = lock(&self.directories);
         for watch in watches.values() {
-            let unseen = || WatchedDirectory { attempt, renamed: BTreeSet::new() };
+            let unseen = || WatchedDirectory { attempt, renamed: BTreeMap::new() };
             directories.entry(*watch).or_insert_with(unseen);
         }
         self.read_events(&mut directories);
@@ -67,7 +85,7 @@ impl Renames {
             let watch = entry.path.parent().and_then(|parent| watches.get(parent));
             let directory = watch.and_then(|watch| directories.get(watch));
             let name = entry.path.file_name().unwrap_or_default();
-            entry.was_renamed = directory.is_some_and(|directory| directory.renamed.contains(name));
+            entry.renamed_at = directory.and_then(|directory| directory.renamed.get(name).copied());
         }
         let wanted: BTreeSet<_> = watches.into_values().collect();
         self.remove_watches(&mut directories, attempt, &wanted);
@@ -90,7 +108,7 @@ impl Renames {
         directories.truncate(MAX_DIRECTORIES_PER_ATTEMPT);
         let inside = directories
             .into_iter()
-            .map(|entry| (entry.path.as_path(), NAME_CHANGES | AddWatchFlags::IN_MODIFY));
+            .map(|entry| (entry.path.as_path(), NAME_CHANGES | AddWatchFlags::IN_CLOSE_WRITE));
         // The job may rename a whole directory to the checkpoint's name.
         let above = checkpoint.parent().map(|parent| (parent, NAME_CHANGES));
 
@@ -146,7 +164,7 @@ fn apply(directories: &mut WatchedDirectories, event: InotifyEvent) {
     if !event.mask.contains(AddWatchFlags::IN_MOVED_TO) {
         directory.renamed.remove(&name);
     } else if directory.renamed.len() < MAX_NAMES_PER_DIRECTORY {
-        directory.renamed.insert(name);
+        directory.renamed.insert(name, node_time());
     }
 }
 

@@ -50,8 +50,20 @@ fn has_checkpoint(plan: &Plan) -> bool {
     plan.checkpoint.is_some()
 }
 
-/// Keeps one watcher for each running attempt.
+/// Watches the checkpoints of all running attempts.
 pub async fn watch_checkpoints(
+    transfers: Arc<Transfers>,
+    state_dir: Arc<StateDir>,
+    running: watch::Receiver<Vec<RunningTask>>,
+) -> anyhow::Result<()> {
+    tokio::select! {
+        outcome = transfers.renames.clone().follow() => Ok(outcome?),
+        outcome = keep_watchers(transfers, state_dir, running) => outcome,
+    }
+}
+
+/// Keeps one watcher for each running attempt.
+async fn keep_watchers(
     transfers: Arc<Transfers>,
     state_dir: Arc<StateDir>,
     mut running: watch::Receiver<Vec<RunningTask>>,
