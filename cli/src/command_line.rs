@@ -17,6 +17,7 @@ use crate::{
         interactive::{exec, ssh},
         jobs::{fetch, files, secrets, update},
         simulate::{self, load},
+        slurm,
     },
     daemons, dev,
     install::{init, join, repair, restore, uninstall},
@@ -218,6 +219,9 @@ pub enum Command {
     Simulate(simulate::Command),
     /// Submit a SYNTH workload to this cluster as real containers, with time sped up
     Load(load::Args),
+    /// Install Slurm's commands, for the programs that call them
+    #[command(subcommand)]
+    Slurm(slurm::Command),
     /// Print completions for a shell, as in `source <(remuda completions bash)`
     Completions {
         /// The shell to print completions for

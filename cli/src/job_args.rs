@@ -180,7 +180,7 @@ fn with_shell_value(stated: &str) -> String {
 
 /// Where and when this command runs. If the home is behind a symbolic link, the working directory is
 /// given by way of the link, because that is the path that the nodes have.
-fn submit_context() -> Result<SubmitContext, UserError> {
+pub fn submit_context() -> Result<SubmitContext, UserError> {
     let real = env::current_dir()
         .map_err(|error| UserError::new(format!("cannot tell the working directory: {error}")))?;
     let home = env::home_dir();
@@ -207,9 +207,31 @@ impl JobArgs {
     }
 
     pub fn submission(&self) -> Result<Submission, UserError> {
+        let mut builder = JobBuilder::new(submit_context()?);
+        if self.is_shell {
+            builder.make_shell();
+            if let Ok(terminal) = env::var("TERM") {
+                builder.set_variable("TERM", &terminal)?;
+            }
+        }
+        let file = self.read_file(&mut builder)?;
+        self.complete(builder, file)
+    }
+
+    /// The submission of a Slurm script that has been read already.
+    pub fn submission_of(
+        &self,
+        builder: JobBuilder,
+        options: SubmissionOptions,
+    ) -> Result<Submission, UserError> {
+        self.complete(builder, ReadFile { options, plain_script: None })
+    }
+
+    /// Adds the flags, and what the job takes from this process.
+    fn complete(&self, builder: JobBuilder, file: ReadFile) -> Result<Submission, UserError> {
         let here = submit_context()?;
         let (mut job, SubmissionOptions { export, hold, warnings, .. }) =
-            self.spec(here.clone())?;
+            self.spec(builder, file)?;
         for warning in warnings.iter().chain(&script::unused_nodes_warning(&job)) {
             output::note(warning);
         }
@@ -314,15 +336,12 @@ impl JobArgs {
         Some(UserError::new(message).hint(COMMAND_HINT))
     }
 
-    fn spec(&self, here: SubmitContext) -> Result<(JobSpec, SubmissionOptions), UserError> {
-        let mut builder = JobBuilder::new(here);
-        if self.is_shell {
-            builder.make_shell();
-            if let Ok(terminal) = env::var("TERM") {
-                builder.set_variable("TERM", &terminal)?;
-            }
-        }
-        let ReadFile { options: reading, plain_script } = self.read_file(&mut builder)?;
+    fn spec(
+        &self,
+        mut builder: JobBuilder,
+        file: ReadFile,
+    ) -> Result<(JobSpec, SubmissionOptions), UserError> {
+        let ReadFile { options: reading, plain_script } = file;
         for name in &reading.overridable {
             if let Ok(value) = env::var(name)
                 && environment::is_inherited(name)

@@ -32,7 +32,7 @@ use std::{io, process::ExitCode};
 use anyhow::anyhow;
 use clap::{CommandFactory, Parser};
 use remuda_common::{api::jobs::JobFilter, base::error::UserError};
-use tokio::runtime::{self, Runtime};
+use tokio::runtime;
 
 use crate::{
     command_line::{Command, CommandLine},
@@ -53,6 +53,7 @@ use crate::{
         },
         login,
         simulate::{self, load},
+        slurm,
     },
     install::{backup, doctor, init, join, repair, restore, uninstall},
 };
@@ -82,25 +83,30 @@ fn parse_and_run() -> anyhow::Result<u8> {
         outcome?;
         return Ok(exit_code::SUCCESS);
     }
+    if let Some(name) = slurm::invoked_as() {
+        return run_on(runtime::Builder::new_current_thread(), slurm::run_as(name));
+    }
     slurm_hints::check()?;
     let command = CommandLine::parse().command;
-
-    let tls_provider = remuda_client::bus::provider().as_ref().clone();
-    tls_provider.install_default().map_err(|_| anyhow!("TLS is set up twice"))?;
-    let runtime = runtime_for(&command)?;
-    let outcome = runtime.block_on(run(command));
-    // A write to a stalled pipe or disk must not keep the process from ending.
-    runtime.shutdown_background();
-    outcome
-}
-
-/// Only `dev` needs threads here. The coordinator starts a runtime of its own.
-fn runtime_for(command: &Command) -> io::Result<Runtime> {
-    let mut builder = match command {
+    // Only `dev` needs threads here. The coordinator starts a runtime of its own.
+    let builder = match command {
         Command::Dev(_) => runtime::Builder::new_multi_thread(),
         _ => runtime::Builder::new_current_thread(),
     };
-    builder.enable_all().build()
+    run_on(builder, run(command))
+}
+
+fn run_on(
+    mut builder: runtime::Builder,
+    command: impl Future<Output = anyhow::Result<u8>>,
+) -> anyhow::Result<u8> {
+    let tls_provider = remuda_client::bus::provider().as_ref().clone();
+    tls_provider.install_default().map_err(|_| anyhow!("TLS is set up twice"))?;
+    let runtime = builder.enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A write to a stalled pipe or disk must not keep the process from ending.
+    runtime.shutdown_background();
+    outcome
 }
 
 /// Runs a command, and gives its exit code.
@@ -189,6 +195,7 @@ async fn run(command: Command) -> anyhow::Result<u8> {
 
         // Commands that need no cluster
         Command::Simulate(command) => simulate::run(command).await,
+        Command::Slurm(command) => slurm::run(command),
         Command::Completions { shell } => completions::completions(&CommandLine::command(), shell),
         Command::ManPages { directory } => {
             completions::man_pages(&CommandLine::command(), &directory)

@@ -19,9 +19,8 @@ pub fn check() -> Result<(), UserError> {
     let Some(subcommand) = std::env::args_os().nth(1) else { return Ok(()) };
     for (slurm, equivalent) in COMMANDS {
         if subcommand == slurm {
-            return Err(
-                UserError::new(format!("{slurm} is Slurm's")).hint(format!("use {equivalent}"))
-            );
+            let hint = format!("use {equivalent}; `remuda slurm link` installs Slurm's commands");
+            return Err(UserError::new(format!("{slurm} is Slurm's")).hint(hint));
         }
     }
     Ok(())

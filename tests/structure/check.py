@@ -26,7 +26,7 @@ CRATE_LAYERS = [
     ["remuda-wire"],
     ["remuda-common", "remuda-init"],
     ["remuda-client", "remuda-submit", "remuda-scheduler"],
-    ["remuda-bundles", "remuda-simulator"],
+    ["remuda-bundles", "remuda-simulator", "remuda-slurm"],
     ["remuda-agent", "remuda-coordinator"],
     ["remuda-portal"],
     ["remuda"],

@@ -20,7 +20,7 @@ use std::{
 
 use remuda_wire::{
     frame::Stream,
-    session::{CHUNK_SIZE, Exec, Message, PING_INTERVAL, Size},
+    session::{CHUNK_SIZE, Exec, Message, PING_INTERVAL, SignalTarget, Size},
 };
 
 use crate::{
@@ -90,11 +90,32 @@ pub fn serve_agent(listener: UnixListener, targets: Targets) -> io::Result<()> {
                 (Message::Exec(exec), _) => run(&peer, &targets.children, ChildKind::Exec, &exec),
                 (Message::Connect(port), _) => forward_port(&peer, port),
                 (Message::Input, _) => receive_stdin(&peer, targets.stdin.clone()),
+                (Message::SignalTask(number, target), _) => {
+                    signal_task(&targets.children, number.into(), target);
+                    peer.send(&Message::Ready(0))
+                }
                 (Message::Attach(size, seen), Some(console)) => attach(&peer, console, size, seen),
                 _ => peer.send(&Message::Refused("this task has no terminal".to_owned())),
             }
         },
     )
+}
+
+fn signal_task(children: &Children, signal: i32, target: SignalTarget) {
+    match target {
+        SignalTarget::All => system::broadcast(signal),
+        // As in Slurm, every process of a step gets the signal, and no child of the script does.
+        SignalTarget::Steps => {
+            for id in children.of_kind(ChildKind::Step) {
+                children.signal_group(id, signal);
+            }
+        }
+        SignalTarget::Main => {
+            for id in children.of_kind(ChildKind::Main) {
+                system::send(id, signal);
+            }
+        }
+    }
 }
 
 /// Serves `srun`. Anyone on the network can connect, so a connection must start with the job's key.

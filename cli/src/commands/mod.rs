@@ -8,3 +8,4 @@ pub mod interactive;
 pub mod jobs;
 pub mod login;
 pub mod simulate;
+pub mod slurm;

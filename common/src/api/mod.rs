@@ -22,6 +22,7 @@ pub mod portal;
 pub mod prediction;
 pub mod review;
 pub mod shares;
+pub mod slurm;
 pub mod status;
 pub mod store;
 pub mod submission;

@@ -75,6 +75,8 @@ pub enum PolicyReason {
     },
     /// The job has failed, and will try again at `until`.
     BackOff { until: Timestamp },
+    /// The job's user has asked that it start no sooner than `at`.
+    NotBefore { at: Timestamp },
     /// Starting the job would exceed a quota.
     OverQuota {
         quota: Quota,
@@ -135,6 +137,7 @@ impl fmt::Display for PolicyReason {
                 }
             }
             Self::BackOff { until } => write!(f, "it tries again at {until:#}"),
+            Self::NotBefore { at } => write!(f, "it begins at {at:#}, as asked"),
             Self::Paused => f.write_str("the scheduler is paused"),
             Self::OverQuota { quota, resource, limit, held, wanted } => {
                 let limit = limit.describe(*resource);

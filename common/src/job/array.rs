@@ -79,6 +79,19 @@ impl Array {
         Self::of(self.indexes_from(0).filter(is_kept), self.limit)
     }
 
+    /// The tasks from `index` on, or `None` if there are none.
+    pub fn tail_from(&self, index: u32) -> Option<Self> {
+        let mut runs = Vec::new();
+        for run in &self.runs {
+            let skipped = index.saturating_sub(run.first).div_ceil(run.step);
+            if skipped < run.count {
+                let first = run.first + skipped * run.step;
+                runs.push(IndexRange { first, step: run.step, count: run.count - skipped });
+            }
+        }
+        (!runs.is_empty()).then_some(Self { runs, limit: self.limit })
+    }
+
     /// The lowest and the highest index.
     pub fn bounds(&self) -> (u32, u32) {
         (self.runs.first().map_or(0, |run| run.first), self.runs.last().map_or(0, |run| run.last()))
@@ -189,6 +202,8 @@ mod tests {
         assert_eq!(array.to_string(), "1-3,10-14:2,20%4");
         assert_eq!(Vec::from_iter(array.indexes_from(0)), [1, 2, 3, 10, 12, 14, 20]);
         assert_eq!(Vec::from_iter(array.indexes_from(11)), [12, 14, 20]);
+        assert_eq!(array.tail_from(11).unwrap().to_string(), "12-14:2,20%4");
+        assert_eq!(array.tail_from(21), None);
         assert_eq!([11, 12, 21].map(|index| array.contains(index)), [false, true, false]);
         for (bad, cause) in [
             ("", "not a whole number"),

@@ -46,6 +46,9 @@ pub struct Class {
     pub accounts: Vec<String>,
     /// The values of `--qos` that select this class in a Slurm script.
     pub qos: Vec<String>,
+    /// Whether a Slurm script on one node uses that node's network, unless it asks for a private one.
+    #[serde(default = "as_in_slurm", skip_serializing_if = "Clone::clone")]
+    pub scripts_use_host_network: bool,
     /// How much all the class's jobs may hold together. A value of 0 means unlimited.
     pub quota: Resources,
     /// A separate allotment for each user, which counts only their work in this class.
@@ -53,6 +56,10 @@ pub struct Class {
     pub brakes: Brakes,
     pub packing: Packing,
     pub idle: Idle,
+}
+
+fn as_in_slurm() -> bool {
+    true
 }
 
 impl Default for Class {
@@ -78,6 +85,7 @@ impl Default for Class {
             partitions: Vec::new(),
             accounts: Vec::new(),
             qos: Vec::new(),
+            scripts_use_host_network: as_in_slurm(),
             quota: Resources::default(),
             allotment: AllotmentOverrides::default(),
             packing: Packing::default(),
@@ -88,6 +96,11 @@ impl Default for Class {
 }
 
 impl Class {
+    /// The names under which Slurm's commands list a class, given its `partitions`, `accounts` or `qos`.
+    pub fn slurm_names(name: &ClassName, aliases: &[String]) -> Vec<String> {
+        if aliases.is_empty() { vec![name.to_string()] } else { aliases.to_vec() }
+    }
+
     /// Whether `user`, who is in `groups`, may use this class.
     pub fn authorises(&self, user: &UserName, groups: &Groups) -> bool {
         self.users.as_ref().is_none_or(|members| {

@@ -117,7 +117,8 @@ table!(Class {
         max_shell_time,
         partitions,
         accounts,
-        qos
+        qos,
+        scripts_use_host_network
     ],
     tables: [quota, allotment, brakes, packing, idle]
 });

@@ -7,7 +7,7 @@
 //! - `uptime`, `fence`: the clock of leases, and when an attempt may write to shared directories.
 //! - `frame`, `writer`, `reader`: a task's log.
 //! - `session`: the protocol of `exec`, shells, forwarded ports and `srun`.
-//! - `hostlist`, `slurm`: Slurm's syntax for lists of nodes, file names and counts.
+//! - `hostlist`, `slurm`: Slurm's syntax for lists of nodes, options, file names and counts.
 
 pub mod exit_marker;
 pub mod fence;

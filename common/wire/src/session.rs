@@ -2,7 +2,8 @@
 //! to its terminal, to its standard input, or to one of its ports.
 //!
 //! A message is its kind (1 byte), its length (4 bytes, big-endian) and its content. The client
-//! opens with `Exec`, `Attach`, `Input` or `Connect`, and the init answers `Ready` or `Refused`.
+//! opens with `Exec`, `Attach`, `Input`, `Connect` or `SignalTask`, and the init answers `Ready` or
+//! `Refused`.
 
 use std::{
     ffi::{OsStr, OsString},
@@ -41,6 +42,23 @@ pub struct Exec {
     pub terminal: Option<Size>,
 }
 
+/// Which processes of a batch script get a signal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum SignalTarget {
+    /// The tasks that `srun` has started.
+    Steps = b's',
+    /// The script's own shell, or the command of a job that is no script.
+    Main = b'm',
+    All = b'a',
+}
+
+impl SignalTarget {
+    fn decode(byte: u8) -> Option<Self> {
+        [Self::Steps, Self::Main, Self::All].into_iter().find(|target| *target as u8 == byte)
+    }
+}
+
 /// What a client and the init send each other.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Message {
@@ -51,6 +69,8 @@ pub enum Message {
     Connect(u16),
     /// The client sends the command's standard input. The init sends `Eof` when it takes no more.
     Input,
+    /// Sends a signal to processes of the task. The session ends with the answer.
+    SignalTask(u8, SignalTarget),
     /// The session is open. After `Attach`, the number is the offset of the output that follows.
     /// After `Input`, it is how many bytes of input the command has had already.
     Ready(u64),
@@ -142,6 +162,7 @@ impl Message {
             }
             Self::Connect(port) => framed(CONNECT, &port.to_be_bytes()),
             Self::Input => framed(b'I', &[]),
+            Self::SignalTask(number, target) => framed(b'K', &[*number, *target as u8]),
             Self::Ready(offset) => framed(b'R', &offset.to_be_bytes()),
             Self::Refused(reason) => framed(b'N', reason.as_bytes()),
             Self::Data(bytes) => framed(b'1', bytes),
@@ -164,6 +185,9 @@ impl Message {
                 ),
                 CONNECT => Self::Connect(u16::from_be_bytes(*content.first_chunk()?)),
                 b'I' => Self::Input,
+                b'K' => {
+                    Self::SignalTask(*content.first()?, SignalTarget::decode(*content.get(1)?)?)
+                }
                 b'R' => Self::Ready(u64::from_be_bytes(*content.first_chunk()?)),
                 b'N' => Self::Refused(String::from_utf8_lossy(&content).into_owned()),
                 b'1' => Self::Data(content),

@@ -154,7 +154,8 @@ impl LaunchBuilder {
         let allocation = ScriptContext {
             gang,
             batch,
-            user: &job.accepted.user.name,
+            user: &job.accepted.user,
+            class: job.slurm_class_names(cluster.scheduler().state().policy()),
             array_index: job.is_array().then_some(attempt.index),
             attempt: attempt.id.number,
             cpus: attempt.grant.cpus,

@@ -33,7 +33,7 @@ use self::{
         admin, agents, artifacts, bookings, cluster, for_portal, gpu_test, heads,
         jobs::{self, explain, logs, outputs, results, retry, sessions, submission, updates},
         keys::{recovery, rotation},
-        login_links, machines, monitoring, nodes, policy, review, secrets, tokens, users,
+        login_links, machines, monitoring, nodes, policy, review, secrets, slurm, tokens, users,
     },
     server::auth_middleware,
 };
@@ -173,6 +173,12 @@ pub(crate) fn router(services: Arc<Services>) -> axum::Router {
         .route("/api/v1/portal/jobs/{id}/outputs/{task}", get(outputs::archive))
         .route("/api/v1/portal/nodes/{name}", get(for_portal::node))
         .route("/api/v1/portal/forecast", post(submission::forecast))
+        // So are the routes of Slurm's commands.
+        .route("/api/v1/slurm/jobs", post(slurm::listing::list))
+        .route("/api/v1/slurm/jobs/{id}/cancel", post(slurm::cancel_tasks))
+        .route("/api/v1/slurm/jobs/{id}/requeue", post(slurm::requeue))
+        .route("/api/v1/slurm/cluster", get(slurm::cluster::show))
+        .route("/api/v1/slurm/associations", get(slurm::cluster::associations))
         .route_layer(middleware::from_fn_with_state(
             services.clone(),
             auth_middleware::authorise_and_audit,

@@ -15,9 +15,11 @@ use remuda_common::{
         jobs::JobSummary,
         portal::JobSearch,
         shares::{Usage, UsageBy},
+        slurm::{JobQuery, Row},
     },
     base::{
         ids::{JobId, UserName},
+        time::Timestamp,
         units::Bytes,
     },
 };
@@ -30,7 +32,7 @@ use super::{
     artifact_records,
     entry::Entry,
     index::{self, IndexError, IndexResult, Progress},
-    search,
+    search, slurm,
 };
 use crate::{
     error::RunError,
@@ -198,6 +200,28 @@ impl History {
     /// The jobs that pass the filters, newest first.
     pub async fn search(&self, filters: JobSearch) -> anyhow::Result<Vec<JobSummary>> {
         self.with_index(move |index| search::in_history(&filters, index)).await
+    }
+
+    /// Up to `limit` jobs that have ended since `since`, and that the query may select.
+    pub async fn ended_jobs<T: Send + 'static>(
+        &self,
+        query: JobQuery,
+        since: Timestamp,
+        limit: usize,
+        describe: impl Fn(&Job) -> T + Send + 'static,
+    ) -> anyhow::Result<Vec<T>> {
+        self.with_index(move |index| slurm::ended_jobs(index, &query, since, limit, describe)).await
+    }
+
+    /// The rows of an array's tasks, from the first to the last of `tasks`, that have ended since `since`.
+    pub async fn ended_tasks(
+        &self,
+        job: JobId,
+        tasks: (u32, u32),
+        since: Timestamp,
+        limit: usize,
+    ) -> anyhow::Result<Vec<Row>> {
+        self.with_index(move |index| slurm::ended_tasks(index, job, tasks, since, limit)).await
     }
 
     /// The ended attempts of some of a job's tasks.

@@ -16,7 +16,7 @@ use remuda_common::base::{
 use remuda_scheduler::Job;
 use rusqlite::{Connection, ErrorCode, params};
 
-use super::{accounting, artifact_records, audit, entry::Entry, search, totals};
+use super::{accounting, artifact_records, audit, entry::Entry, search, slurm, totals};
 use crate::journal::envelope::{newer_format, unseal};
 
 const FORMAT: u32 = 1;
@@ -108,6 +108,7 @@ fn open(file: &Path) -> IndexResult<Connection> {
     let schemas = [
         SCHEMA,
         search::SCHEMA,
+        slurm::SCHEMA,
         accounting::SCHEMA,
         totals::SCHEMA,
         artifact_records::SCHEMA,

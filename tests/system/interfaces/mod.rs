@@ -6,4 +6,5 @@ pub mod portal;
 pub mod portal_guards;
 pub mod promises;
 pub mod rest;
+pub mod slurm_commands;
 pub mod upgrade;

@@ -20,7 +20,7 @@ fn a_script_calls_srun_on_two_nodes_and_writes_its_files() {
 export SAID="$1"
 echo hosts $(scontrol show hostnames "$SLURM_JOB_NODELIST") $SLURM_NTASKS
 srun --gpus-per-task=1 sh -c 'echo $SLURM_PROCID.$SLURM_LOCALID $(hostname) $REMUDA_NODE $CUDA_VISIBLE_DEVICES "$SAID"'
-echo piped | srun -l -N1 -n1 -w b cat
+echo piped | env -u SLURM_JOB_NODELIST -u SLURM_CPUS_ON_NODE srun -l -N1 -n1 -w b cat
 srun -K sh -c '[ $SLURM_PROCID = 3 ] && exit 9; sleep 600'
 "#);
     let submitted = alice.call(&["submit", "old.sbatch", "a '$b'"]);

@@ -1,6 +1,6 @@
 //! Reads the variables in which remuda describes a Slurm job, and the lists that they hold.
 
-use std::{env, net::SocketAddr, str::FromStr};
+use std::{env, fs, net::SocketAddr, str::FromStr};
 
 /// The limit on the names that one list of hosts may expand to.
 const MAX_HOSTS: usize = 100_000;
@@ -8,6 +8,22 @@ const MAX_HOSTS: usize = 100_000;
 /// A variable's value, or `None` if it is unset or does not parse.
 pub fn variable<T: FromStr>(name: &str) -> Option<T> {
     env::var(name).ok()?.parse().ok()
+}
+
+/// The value that the job started with. Programs such as Snakemake unset Slurm's variables, and `srun`
+/// must still know the job's nodes.
+pub fn original(name: &str) -> Option<Vec<u8>> {
+    let of_init = fs::read("/proc/1/environ").ok()?;
+    let prefix = format!("{name}=");
+    let mut pairs = of_init.split(|byte| *byte == 0);
+    pairs.find_map(|pair| pair.strip_prefix(prefix.as_bytes())).map(<[u8]>::to_vec)
+}
+
+/// A variable that describes the job's allocation, even if the script has unset it.
+pub fn of_allocation<T: FromStr>(name: &str) -> Result<T, String> {
+    required(name).or_else(|error| {
+        original(name).and_then(|value| String::from_utf8(value).ok()?.parse().ok()).ok_or(error)
+    })
 }
 
 pub fn required<T: FromStr>(name: &str) -> Result<T, String> {

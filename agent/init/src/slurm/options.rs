@@ -2,67 +2,17 @@
 
 use std::{ffi::OsString, path::Path};
 
+use remuda_wire::slurm::{
+    self,
+    getopt::{self, Given, Operands},
+    options::{Context, Support},
+};
+
 use super::environment::host_names;
 
 /// The limit on any number in an option, such as the number of tasks.
 const MAX_NUMBER: usize = 65_536;
-
-const SHORT_NAMES: [(char, &str); 20] = [
-    ('c', "cpus-per-task"),
-    ('D', "chdir"),
-    ('e', "error"),
-    ('G', "gpus"),
-    ('J', "job-name"),
-    ('K', "kill-on-bad-exit"),
-    ('l', "label"),
-    ('m', "distribution"),
-    ('N', "nodes"),
-    ('n', "ntasks"),
-    ('O', "overcommit"),
-    ('o', "output"),
-    ('Q', "quiet"),
-    ('r', "relative"),
-    ('t', "time"),
-    ('u', "unbuffered"),
-    ('v', "verbose"),
-    ('W', "wait"),
-    ('w', "nodelist"),
-    ('x', "exclude"),
-];
-/// These options take no value, or only a value that is joined to them, as in `-K1`.
-const FLAGS: [&str; 11] = [
-    "exact",
-    "exclusive",
-    "kill-on-bad-exit",
-    "label",
-    "overcommit",
-    "overlap",
-    "pty",
-    "quiet",
-    "unbuffered",
-    "verbose",
-    "whole",
-];
-/// These options are accepted with a warning. They would divide the job's resources more finely
-/// than remuda does.
-const WITHOUT_EFFECT: [&str; 16] = [
-    "cpus-per-gpu",
-    "ntasks-per-core",
-    "accel-bind",
-    "cpu-bind",
-    "cpu_bind",
-    "gpu-bind",
-    "gres-flags",
-    "hint",
-    "job-name",
-    "mem",
-    "mem-bind",
-    "mem-per-cpu",
-    "mem-per-gpu",
-    "threads-per-core",
-    "time",
-    "verbose",
-];
+const IN_THE_JOBS_CONTAINER: &str = "a step runs in the job's container; give this under #SBATCH";
 
 /// The GPUs that a step asks for.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -100,59 +50,28 @@ pub struct Options {
     pub appends: bool,
     pub is_quiet: bool,
     pub warnings: Vec<String>,
+    /// What to print in place of running a step.
+    pub answer: Option<String>,
     pub command: Vec<OsString>,
-}
-
-/// Splits a word like `--nodes=2` or `-ln4` into options. Each has its long name, and the value
-/// that is joined to it, if any.
-fn split_word(word: &str) -> Result<Vec<(&str, Option<&str>)>, String> {
-    if let Some(long) = word.strip_prefix("--") {
-        return Ok(match long.split_once('=') {
-            Some((name, value)) => vec![(name, Some(value))],
-            None => vec![(long, None)],
-        });
-    }
-    let mut options = Vec::new();
-    let mut letters = word[1..].chars();
-    while let Some(letter) = letters.next() {
-        let Some(&(_, name)) = SHORT_NAMES.iter().find(|(short, _)| *short == letter) else {
-            return Err(format!("remuda does not support -{letter}"));
-        };
-        let rest = letters.as_str();
-        let is_value = !rest.is_empty() && (!FLAGS.contains(&name) || rest.parse::<u8>().is_ok());
-        if is_value {
-            options.push((name, Some(rest)));
-            break;
-        }
-        options.push((name, None));
-    }
-    Ok(options)
 }
 
 impl Options {
     pub fn read(arguments: &[OsString]) -> Result<Self, String> {
-        let mut options = Self::default();
-        let mut words = arguments.iter().peekable();
-        while let Some(word) = words.next_if(|word| word.as_encoded_bytes().starts_with(b"-")) {
-            let word = word.to_string_lossy();
-            if word == "--" {
-                break;
-            }
-            for (name, joined_value) in split_word(&word)? {
-                let value = match joined_value {
-                    Some(value) => value.into(),
-                    None if FLAGS.contains(&name) => "".into(),
-                    None => words.next().map(|next| next.to_string_lossy()).unwrap_or_default(),
-                };
-                options.apply(name, &value).map_err(|error| format!("--{name}: {error}"))?;
-            }
+        let line = getopt::split(&Context::Step.syntax(), arguments, Operands::EndTheOptions)
+            .map_err(|error| match error {
+                getopt::Error::UnknownLong(name) if name.starts_with("container-") => {
+                    format!("--{name}: {IN_THE_JOBS_CONTAINER}")
+                }
+                error => error.to_string(),
+            })?;
+        let mut options = Self { command: line.operands, ..Self::default() };
+        for Given { name, value } in line.options {
+            options.apply(name, &value).map_err(|error| format!("--{name}: {error}"))?;
         }
-        options.command = words.cloned().collect();
-        if options.command.is_empty() {
-            Err("there is no command to run".to_owned())
-        } else {
-            Ok(options)
+        if options.command.is_empty() && options.answer.is_none() {
+            return Err("there is no command to run".to_owned());
         }
+        Ok(options)
     }
 
     fn apply(&mut self, name: &str, value: &str) -> Result<(), String> {
@@ -187,6 +106,7 @@ impl Options {
             "distribution" if value.starts_with("block") || value.starts_with("cyclic") => {
                 self.is_cyclic = value.starts_with('c')
             }
+            "distribution" => self.warnings.push(format!("--{name}={value} changes nothing here")),
             "overlap" | "overcommit" => self.overlaps = true,
             "label" => self.labels = true,
             "kill-on-bad-exit" => self.kills_on_bad_exit = value != "0",
@@ -207,15 +127,15 @@ impl Options {
                 "there is no PMI here, so the tasks of an MPI program do not find each other"
                     .to_owned(),
             ),
-            _ if WITHOUT_EFFECT.contains(&name) => {
+            "version" => self.answer = Some(slurm::version_line()),
+            "help" | "usage" => {
+                self.answer = Some(Context::Step.help("srun [OPTION...] COMMAND [ARGUMENT...]"))
+            }
+            _ if Context::Step.support(name) == Support::Hint => {
                 self.warnings.push(format!("--{name} changes nothing here"))
             }
-            _ if name.starts_with("container-") => {
-                return Err(
-                    "a step runs in the job's container; give this under #SBATCH".to_owned()
-                );
-            }
-            "gres" | "distribution" => {
+            _ if name.starts_with("container-") => return Err(IN_THE_JOBS_CONTAINER.to_owned()),
+            "gres" => {
                 return Err(format!("remuda does not support it with `{value}`"));
             }
             _ => return Err("remuda does not support it".to_owned()),

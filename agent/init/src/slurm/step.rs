@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     env,
     ffi::OsString,
-    fs::{self, File},
+    fs::File,
     io::{self, Write},
     net::{SocketAddr, TcpStream},
     os::fd::{AsFd, BorrowedFd},
@@ -20,7 +20,7 @@ use remuda_wire::{
 };
 
 use super::{
-    environment::{host_names, join, required, step_addresses, variable},
+    environment::{host_names, join, of_allocation, original, required, step_addresses, variable},
     layout::{JobAllocation, Layout},
     ledger::Ledger,
     options::Options,
@@ -50,15 +50,18 @@ struct Step {
 /// Waits until the step fits beside the job's other steps, runs it, and returns its exit code.
 pub fn run(arguments: &[OsString]) -> Result<i32, String> {
     let options = Options::read(arguments)?;
+    if let Some(answer) = &options.answer {
+        return writeln!(io::stdout(), "{answer}").map(|()| 0).map_err(|error| error.to_string());
+    }
     if !options.is_quiet {
         for warning in &options.warnings {
             eprintln!("srun: warning: {warning}");
         }
     }
     let allocation = JobAllocation {
-        nodes: host_names(&required::<String>("SLURM_JOB_NODELIST")?)?,
-        cpus: required("SLURM_CPUS_ON_NODE")?,
-        gpus: variable("SLURM_GPUS_ON_NODE").unwrap_or(0),
+        nodes: host_names(&of_allocation::<String>("SLURM_JOB_NODELIST")?)?,
+        cpus: of_allocation("SLURM_CPUS_ON_NODE")?,
+        gpus: of_allocation("SLURM_GPUS_ON_NODE").unwrap_or(0),
         tasks: variable("SLURM_NTASKS").filter(|count| *count > 0),
         tasks_per_node: variable("SLURM_NTASKS_PER_NODE").filter(|count| *count > 0),
         cpus_per_task: variable("SRUN_CPUS_PER_TASK").or(variable("SLURM_CPUS_PER_TASK")),
@@ -91,9 +94,7 @@ fn is_unchanged_node_variable(name: &OsString, value: &OsString) -> bool {
     if !NODE_VARIABLES.iter().any(|known| name == known) {
         return false;
     }
-    let pair = [name.as_encoded_bytes(), b"=", value.as_encoded_bytes()].concat();
-    let init_environment = fs::read("/proc/1/environ").unwrap_or_default();
-    init_environment.split(|byte| *byte == 0).any(|known| known == pair)
+    original(&name.to_string_lossy()).is_some_and(|known| known == value.as_encoded_bytes())
 }
 
 /// Connects to the init on a node, retrying until that init listens, and starts a task there.
@@ -178,6 +179,7 @@ impl Step {
         );
         set(&["SLURM_NNODES", "SLURM_STEP_NUM_NODES"], layout.parts.len().to_string());
         set(&["SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"], run_lengths(tasks_per_node));
+        set(&["SLURM_JOB_NODELIST"], allocation.nodes.join(","));
         set(&["SLURM_STEP_NODELIST"], join(node_names, ","));
         set(&["SLURM_STEP_ID", "SLURM_STEPID"], self.number.to_string());
         set(&["SLURMD_NODENAME"], self.node_name_of(rank).to_owned());

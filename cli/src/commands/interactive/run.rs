@@ -24,7 +24,17 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
         let error = UserError::new("this prints the job's own output, so it has no --json");
         return Err(error.hint("use `submit --json`, or add --dry-run").into());
     }
-    let Prepared { client, mut submission, uploads } = submit::prepare(&args).await?;
+    run_prepared(&args, submit::prepare(&args).await?, None).await
+}
+
+/// Submits a job that is ready to be sent, and gives its exit code. It prints the output of `task`, or
+/// else of all tasks.
+pub async fn run_prepared(
+    args: &JobArgs,
+    prepared: Prepared,
+    task: Option<&str>,
+) -> anyhow::Result<u8> {
+    let Prepared { client, mut submission, uploads } = prepared;
     if args.allows_stdin()? {
         submission.process.stdin = stdin::kind();
     }
@@ -48,7 +58,7 @@ pub async fn run(args: JobArgs) -> anyhow::Result<u8> {
     }
     let has_input = submission.process.stdin.is_some();
     tokio::select! {
-        code = follow::follow_or_cancel(&client, id, interrupts) => code,
+        code = follow::follow_or_cancel(&client, id, task, interrupts) => code,
         error = stdin::forward(&client, id, submission.job.input_task()), if has_input => {
             // The job must not mistake a part of its input for the whole.
             follow::cancel(&client, id).await?;

@@ -267,15 +267,16 @@ pub async fn cancel(client: &Client, id: JobId) -> Result<(), Error> {
 }
 
 /// Follows the job of `run`, and gives its exit code. Ctrl-C cancels the job, and a second Ctrl-C stops
-/// waiting for it.
+/// waiting for it. `task` selects the logs, as `--task` does.
 pub async fn follow_or_cancel(
     client: &Client,
     id: JobId,
+    task: Option<&str>,
     mut interrupts: Interrupts,
 ) -> anyhow::Result<u8> {
     let display = WaitDisplay::default();
     let follow = async {
-        let options = LogOptions { is_attached: true, ..LogOptions::default() };
+        let options = LogOptions { task, is_attached: true, ..LogOptions::default() };
         let followed = follow_job(client, id, options, Some(&display)).await;
         // Nobody reads the output any more, which would end any other command in a pipeline too.
         if followed.as_ref().is_err_and(CopyError::is_broken_pipe) {

@@ -33,23 +33,39 @@ pub struct Prepared {
 
 /// Builds a job from its flags and its file, and lists its uploads. Nothing is sent yet.
 pub async fn prepare(args: &JobArgs) -> anyhow::Result<Prepared> {
-    let mut submission = args.submission()?;
+    prepare_submission(args.submission()?, !args.no_upload).await
+}
+
+/// Lists a job's uploads. With `may_upload`, they include the current directory if the job needs that.
+pub async fn prepare_submission(
+    mut submission: Submission,
+    may_upload: bool,
+) -> anyhow::Result<Prepared> {
     let client = client::from_login()?;
-    let uploads = Uploads::plan(&client, &mut submission, !args.no_upload).await?;
+    let uploads = Uploads::plan(&client, &mut submission, may_upload).await?;
     Ok(Prepared { client, submission, uploads })
+}
+
+impl Prepared {
+    /// Sends the job's files, and then the job.
+    pub async fn send(self) -> anyhow::Result<Submitted> {
+        let Self { client, mut submission, uploads } = self;
+        let upload = uploads.send(&client, &mut submission).await?;
+        let outcome = send(&client, routes::submit_job(&submission)).await;
+        upload.close_after(&client, &outcome).await;
+        Ok(outcome?)
+    }
 }
 
 /// `submit`.
 pub async fn run(args: JobArgs) -> anyhow::Result<()> {
-    let Prepared { client, mut submission, uploads } = prepare(&args).await?;
+    let prepared = prepare(&args).await?;
     if args.dry_run {
-        return dry_run(&client, &submission, args.format).await;
+        return dry_run(&prepared.client, &prepared.submission, args.format).await;
     }
-    let upload = uploads.send(&client, &mut submission).await?;
-    let outcome = send(&client, routes::submit_job(&submission)).await;
-    upload.close_after(&client, &outcome).await;
-    let submitted = outcome?;
-    if !submission.job.ports.is_empty() {
+    let has_ports = !prepared.submission.job.ports.is_empty();
+    let submitted = prepared.send().await?;
+    if has_ports {
         output::note(format_args!("`remuda attach {}` forwards its ports", submitted.id));
     }
     args.format.print(&submitted, |submitted| submitted.id.to_string())

@@ -2,7 +2,7 @@
 //! the type of its response, as in `client.call(routes::explain_job(id))`.
 //!
 //! The routes of the OpenAPI document are at this level, and a test checks that the two agree. The
-//! routes in [`agent`] and [`portal`] are private to remuda, and may change in any release.
+//! routes in [`agent`], [`portal`] and [`slurm`] are private to remuda, and may change in any release.
 
 /// Defines one function for each line of a table, and lists the lines in `DEFINITIONS` for tests.
 ///
@@ -61,6 +61,7 @@ macro_rules! routes {
 pub mod agent;
 pub mod portal;
 mod public;
+pub mod slurm;
 #[cfg(test)]
 mod tests;
 

@@ -8,7 +8,7 @@ use remuda_common::{
 };
 use serde_json::Value;
 
-use super::{agent, portal, public};
+use super::{agent, portal, public, slurm};
 use crate::{
     request::{API_PREFIX, Request},
     routes,
@@ -110,9 +110,11 @@ fn the_public_routes_are_exactly_the_operations_of_the_openapi_document() {
 
 #[test]
 fn a_private_route_cannot_pass_for_a_public_one() {
-    for (prefix, definitions) in
-        [("/agent/", agent::DEFINITIONS), ("/portal/", portal::DEFINITIONS)]
-    {
+    for (prefix, definitions) in [
+        ("/agent/", agent::DEFINITIONS),
+        ("/portal/", portal::DEFINITIONS),
+        ("/slurm/", slurm::DEFINITIONS),
+    ] {
         for definition in definitions {
             assert!(definition.route.starts_with(prefix), "{}", definition.route);
         }
@@ -122,7 +124,9 @@ fn a_private_route_cannot_pass_for_a_public_one() {
 #[test]
 fn every_placeholder_in_a_route_has_a_parameter() {
     for definition in
-        [public::DEFINITIONS, agent::DEFINITIONS, portal::DEFINITIONS].into_iter().flatten()
+        [public::DEFINITIONS, agent::DEFINITIONS, portal::DEFINITIONS, slurm::DEFINITIONS]
+            .into_iter()
+            .flatten()
     {
         let placeholders: Vec<&str> = definition
             .route

@@ -1,5 +1,6 @@
 //! A Slurm batch script as part of a job, and what the script sees when it runs.
 
+mod id;
 mod runtime;
 
 use std::path::PathBuf;
@@ -7,12 +8,16 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-pub use self::runtime::{Output, ScriptContext};
+pub use self::{
+    id::SlurmId,
+    runtime::{ClassNames, Output, OutputNames, ScriptContext},
+};
 use crate::{
     base::{
-        error::UserError,
+        error::{UserError, excerpt},
         limits,
         signal::Signal,
+        time::Timestamp,
         units::{Bytes, Cpus, Gpus, Seconds},
     },
     job::spec::{RoleSpec, check_argument, within},
@@ -20,6 +25,11 @@ use crate::{
 
 /// What a line of options begins with.
 pub const DIRECTIVE_PREFIX: &str = "#SBATCH";
+
+/// The name by which Slurm's commands and variables know the cluster.
+pub const CLUSTER_NAME: &str = "remuda";
+
+pub const MAX_COMMENT_CHARACTERS: usize = 1024;
 
 /// The largest number of tasks, CPUs or GPUs that a script may state.
 pub const MAX_COUNT: u32 = 1 << 20;
@@ -57,6 +67,12 @@ pub struct Batch {
     pub submit_dir: Option<PathBuf>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub submit_host: Option<String>,
+    /// The job does not start before this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub begin: Option<Timestamp>,
+    /// The user's own note on the job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comment: Option<String>,
 }
 
 /// A signal ahead of the time limit.
@@ -137,6 +153,13 @@ impl Batch {
         }
         for argument in self.arguments.iter().chain(&self.submit_host) {
             check_argument(argument)?;
+        }
+        if let Some(comment) = &self.comment
+            && excerpt(comment, MAX_COMMENT_CHARACTERS) != *comment
+        {
+            return Err(UserError::new(format!(
+                "a comment is one line of at most {MAX_COMMENT_CHARACTERS} characters"
+            )));
         }
         for pattern in self.stdout.iter().chain(&self.stderr) {
             runtime::check_pattern(pattern)?;

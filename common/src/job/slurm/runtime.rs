@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use remuda_wire::slurm::{expand_file_pattern, run_lengths};
 use serde::{Deserialize, Serialize};
 
-use super::Batch;
+use super::{Batch, CLUSTER_NAME, SlurmId};
 use crate::{
     base::{
         error::UserError,
@@ -16,17 +16,26 @@ use crate::{
         directories,
         environment::Environment,
         network::{Gang, Purpose},
+        spec::Identity,
     },
 };
 
 /// What Slurm puts in place of `%a` in a job that is no array.
 const NO_INDEX: u64 = 4_294_967_294;
 
+/// What a job's class is called in Slurm's three terms.
+pub struct ClassNames {
+    pub partition: String,
+    pub account: String,
+    pub qos: String,
+}
+
 /// One node's part in a running script.
 pub struct ScriptContext<'a> {
     pub gang: &'a Gang<'a>,
     pub batch: &'a Batch,
-    pub user: &'a UserName,
+    pub user: &'a Identity,
+    pub class: ClassNames,
     pub array_index: Option<u32>,
     /// The attempt's number, counting from 1.
     pub attempt: u32,
@@ -41,38 +50,54 @@ pub(super) fn check_pattern(pattern: &str) -> Result<(), UserError> {
     directories::check_path(&Path::new("/").join(pattern.replace("..", "_")))
 }
 
-impl ScriptContext<'_> {
-    /// The value of `SLURM_JOB_ID`.
-    ///
-    /// Scripts name directories after it, so as in Slurm each task of an array has a number of its own.
-    fn slurm_id(&self) -> String {
-        match self.array_index {
-            Some(index) => format!("{}{index:07}", self.gang.job),
-            None => self.gang.job.to_string(),
-        }
-    }
+/// What the names of a script's output files are made of.
+pub struct OutputNames<'a> {
+    pub id: SlurmId,
+    pub name: &'a str,
+    pub user: &'a UserName,
+    /// The node on which the script runs.
+    pub node: &'a str,
+}
 
+impl OutputNames<'_> {
     fn file(&self, pattern: &str) -> PathBuf {
         let path = expand_file_pattern(pattern, |placeholder| match placeholder.letter {
-            Some('j' | 'J') => placeholder.pad(self.slurm_id()),
-            Some('A') => placeholder.pad(self.gang.job),
-            Some('a') => placeholder.pad(self.array_index.map_or(NO_INDEX, u64::from)),
+            Some('j' | 'J') => placeholder.pad(self.id.number()),
+            Some('A') => placeholder.pad(self.id.job),
+            Some('a') => placeholder.pad(self.id.task.map_or(NO_INDEX, u64::from)),
             Some('n' | 't') => placeholder.pad(0),
             Some('s') => "batch".to_owned(),
-            Some('N') => self.gang.own.node.to_string(),
+            Some('N') => self.node.to_owned(),
             Some('u') => self.user.to_string(),
             // A name must not lead to another directory.
-            Some('x') => self.gang.spec.name.replace('/', "_").replace("..", "__"),
+            Some('x') => self.name.replace('/', "_").replace("..", "__"),
             Some('%') => "%".to_owned(),
             _ => placeholder.text.to_owned(),
         });
         path.into()
     }
 
+    /// The file for standard output, given the pattern of `--output`.
+    pub fn stdout(&self, pattern: Option<&str>) -> PathBuf {
+        let usual = if self.id.task.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
+        self.file(pattern.unwrap_or(usual))
+    }
+}
+
+impl ScriptContext<'_> {
+    fn id(&self) -> SlurmId {
+        SlurmId { job: self.gang.job, task: self.array_index }
+    }
+
     pub fn output(&self) -> Output {
-        let usual = if self.array_index.is_some() { "slurm-%A_%a.out" } else { "slurm-%j.out" };
-        let path = self.file(self.batch.stdout.as_deref().unwrap_or(usual));
-        let errors = self.batch.stderr.as_deref().map(|pattern| self.file(pattern));
+        let names = OutputNames {
+            id: self.id(),
+            name: &self.gang.spec.name,
+            user: &self.user.name,
+            node: self.gang.own.node.as_str(),
+        };
+        let path = names.stdout(self.batch.stdout.as_deref());
+        let errors = self.batch.stderr.as_deref().map(|pattern| names.file(pattern));
         Output {
             errors: errors.filter(|errors| *errors != path),
             path,
@@ -97,21 +122,18 @@ impl ScriptContext<'_> {
         let devices = (0..gpus).map(|device| device.to_string()).collect::<Vec<_>>().join(",");
         let mebibytes = |size: Bytes| (size.0 >> 20).to_string();
         let array = gang.spec.array.as_ref();
-        let variables: [(&[&str], Option<String>); 37] = [
-            (&["SLURM_JOB_ID", "SLURM_JOBID"], Some(self.slurm_id())),
+        let variables: [(&[&str], Option<String>); 41] = [
+            (&["SLURM_JOB_ID", "SLURM_JOBID"], Some(self.id().number())),
             (&["SLURM_JOB_NAME"], text(&gang.spec.name)),
-            (&["SLURM_JOB_USER"], text(self.user)),
-            (&["SLURM_CLUSTER_NAME"], text(&"remuda")),
-            (
-                &["SLURM_JOB_PARTITION"],
-                batch.partitions.first().cloned().or(gang
-                    .spec
-                    .class
-                    .as_ref()
-                    .map(ToString::to_string)),
-            ),
-            (&["SLURM_JOB_ACCOUNT"], batch.account.clone()),
-            (&["SLURM_JOB_QOS"], batch.qos.clone()),
+            (&["SLURM_JOB_USER"], text(&self.user.name)),
+            (&["SLURM_JOB_UID"], text(&self.user.uid)),
+            (&["SLURM_JOB_GID"], text(&self.user.gid)),
+            (&["SLURM_JOB_RESERVATION"], gang.spec.booking.map(|booking| booking.to_string())),
+            (&["SLURM_TMPDIR"], Some(format!("{}/scratch", directories::PRIVATE))),
+            (&["SLURM_CLUSTER_NAME"], text(&CLUSTER_NAME)),
+            (&["SLURM_JOB_PARTITION"], text(&self.class.partition)),
+            (&["SLURM_JOB_ACCOUNT"], text(&self.class.account)),
+            (&["SLURM_JOB_QOS"], text(&self.class.qos)),
             (
                 &["SLURM_SUBMIT_DIR"],
                 batch.submit_dir.as_ref().map(|directory| directory.display().to_string()),

@@ -284,6 +284,11 @@ impl JobSpec {
         }
     }
 
+    /// The time before which the job must not start, if its script states one.
+    pub fn begin(&self) -> Option<Timestamp> {
+        self.slurm.as_ref()?.begin
+    }
+
     pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
         self.secrets.iter().chain(self.files.git().and_then(|git| git.secret.as_ref()))
     }

@@ -1,191 +1,144 @@
 //! Finds a script's `#SBATCH` options, as sbatch does.
 
+use std::{ffi::OsString, fmt};
+
 use remuda_common::{
     base::error::{UserError, closest, quoted},
     job::slurm::DIRECTIVE_PREFIX,
 };
+use remuda_wire::slurm::{
+    getopt::{self, Given, Operands, Syntax},
+    options::Context,
+};
 
-use self::Takes::{Nothing, Value};
 use crate::text::with_plain_spaces;
 
-const MAX_WARNINGS: usize = 20;
-
-/// Whether an option is followed by a value.
-#[derive(Clone, Copy, PartialEq)]
-enum Takes {
-    Value,
-    /// The option can have a value only after `=`.
-    Nothing,
+/// Where an option was given. A later source overrides an earlier one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Line(usize),
+    Variable(&'static str),
+    CommandLine,
 }
 
-/// The options that remuda acts on: the long name, the short name, and what follows.
-const HONOURED: [(&str, Option<char>, Takes); 39] = [
-    ("account", Some('A'), Value),
-    ("array", Some('a'), Value),
-    ("chdir", Some('D'), Value),
-    ("constraint", Some('C'), Value),
-    ("container-image", None, Value),
-    ("container-mounts", None, Value),
-    ("container-workdir", None, Value),
-    ("cpus-per-gpu", None, Value),
-    ("cpus-per-task", Some('c'), Value),
-    ("dependency", Some('d'), Value),
-    ("error", Some('e'), Value),
-    ("exclude", Some('x'), Value),
-    ("exclusive", None, Nothing),
-    ("export", None, Value),
-    ("gpus", Some('G'), Value),
-    ("gpus-per-node", None, Value),
-    ("gpus-per-task", None, Value),
-    ("gres", None, Value),
-    ("hold", Some('H'), Nothing),
-    ("job-name", Some('J'), Value),
-    ("mem", None, Value),
-    ("mem-per-cpu", None, Value),
-    ("mem-per-gpu", None, Value),
-    ("no-requeue", None, Nothing),
-    ("nodelist", Some('w'), Value),
-    ("nodes", Some('N'), Value),
-    ("ntasks", Some('n'), Value),
-    ("ntasks-per-node", None, Value),
-    ("open-mode", None, Value),
-    ("output", Some('o'), Value),
-    ("partition", Some('p'), Value),
-    ("qos", Some('q'), Value),
-    ("requeue", None, Nothing),
-    ("reservation", None, Value),
-    ("signal", None, Value),
-    ("tasks-per-node", None, Value),
-    ("time", Some('t'), Value),
-    ("tmp", None, Value),
-    ("workdir", None, Value),
-];
-
-/// The options that are accepted with a warning, because the job would run no differently.
-const WITHOUT_EFFECT: [(&str, Option<char>, Takes); 15] = [
-    ("comment", None, Value),
-    ("get-user-env", None, Nothing),
-    ("gres-flags", None, Value),
-    ("hint", None, Value),
-    ("kill-on-invalid-dep", None, Value),
-    ("mail-type", None, Value),
-    ("mail-user", None, Value),
-    ("ntasks-per-core", None, Value),
-    ("oversubscribe", Some('s'), Nothing),
-    ("parsable", None, Nothing),
-    ("quiet", Some('Q'), Nothing),
-    ("threads-per-core", None, Value),
-    ("time-min", None, Value),
-    ("verbose", Some('v'), Nothing),
-    ("wckey", None, Value),
-];
-
-pub(super) struct Directive {
-    pub line: usize,
+/// One of sbatch's options, from any source.
+#[derive(Debug, Clone)]
+pub struct Directive {
+    pub source: Source,
     /// The option's long name.
     pub name: &'static str,
     pub value: String,
 }
 
-impl Directive {
-    pub fn place(&self) -> String {
-        format!("line {}: --{}", self.line, self.name)
+/// Says where the option is, for messages.
+impl fmt::Display for Directive {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.source {
+            Source::Line(line) => write!(f, "line {line}: --{}", self.name),
+            Source::Variable(variable) => f.write_str(variable),
+            Source::CommandLine => write!(f, "--{}", self.name),
+        }
     }
 }
 
-fn known() -> impl Iterator<Item = (&'static str, Option<char>, Takes)> + Clone {
-    HONOURED.into_iter().chain(WITHOUT_EFFECT)
+/// What a script's `#SBATCH` lines hold.
+#[derive(Default)]
+pub(super) struct Found {
+    pub directives: Vec<Directive>,
+    /// One for each line that cannot be read.
+    pub errors: Vec<UserError>,
+    pub warnings: Vec<String>,
 }
 
-fn unsupported(option: &str) -> UserError {
-    let likely = closest(option.trim_start_matches('-'), known().map(|(name, ..)| name));
+fn unsupported(option: &str, known: &[Syntax]) -> UserError {
+    let likely = closest(option.trim_start_matches('-'), known.iter().map(|syntax| syntax.long));
     let likely = likely.map(|name| format!("did you mean `--{name}`? ")).unwrap_or_default();
     UserError::new(format!("remuda does not support the option {}", quoted(option)))
         .hint(format!("{likely}Write `#{DIRECTIVE_PREFIX}` to leave a line out"))
 }
 
-/// Finds the option that a word starts with. Also returns any value that is part of the word.
-fn option(word: &str) -> Result<(&'static str, Takes, Option<&str>), UserError> {
-    if let Some(long) = word.strip_prefix("--") {
-        let (typed, value) =
-            long.split_once('=').map_or((long, None), |(name, value)| (name, Some(value)));
-        // As in sbatch, the beginning of a name will do if no other has it.
-        let candidates: Vec<_> = known().filter(|(name, ..)| name.starts_with(typed)).collect();
-        let only = match candidates[..] {
-            [only] if typed.len() > 2 => Some(only),
-            _ => None,
-        };
-        let found = known().find(|(name, ..)| *name == typed).or(only);
-        return found
-            .map(|(name, _, takes)| (name, takes, value))
-            .ok_or_else(|| unsupported(&format!("--{typed}")));
-    }
-    let mut letters = word.strip_prefix('-').unwrap_or_default().chars();
-    let Some(letter) = letters.next() else {
-        let hint = if word.starts_with(['–', '—', '−']) {
-            "it starts with a long dash, as from a web page; retype it with `-`"
-        } else {
-            "put quotes around a value that has spaces, and none around `=`"
-        };
-        return Err(UserError::new(format!("{} is not an option", quoted(word))).hint(hint));
+fn not_an_option(word: &str) -> UserError {
+    let hint = if word.starts_with(['–', '—', '−']) {
+        "it starts with a long dash, as from a web page; retype it with `-`"
+    } else if ["hetjob", "packjob"].contains(&word) {
+        "remuda has no heterogeneous jobs; a job file can have several roles"
+    } else {
+        "put quotes around a value that has spaces, and none around `=`"
     };
-    let (name, _, takes) = known()
-        .find(|(_, short, _)| *short == Some(letter))
-        .ok_or_else(|| unsupported(&format!("-{letter}")))?;
-    Ok((name, takes, Some(letters.as_str()).filter(|rest| !rest.is_empty())))
+    UserError::new(format!("{} is not an option", quoted(word))).hint(hint)
 }
 
-fn read_line(line: usize, text: &str, found: &mut Vec<Directive>) -> Result<(), UserError> {
+fn read_line(text: &str, known: &[Syntax]) -> Result<Vec<Given>, UserError> {
     let words = shell_words::split(&with_plain_spaces(text))
         .map_err(|_| UserError::new("a quote is not closed"))?;
-    let mut words = words.iter();
-    while let Some(word) = words.next() {
-        let (name, takes, value) = option(word)?;
-        let value = match (value, takes) {
-            (Some(value), _) => value,
-            (None, Nothing) => "",
-            (None, Value) => {
-                words.next().ok_or_else(|| UserError::new(format!("--{name} needs a value")))?
+    let words: Vec<_> = words.into_iter().map(OsString::from).collect();
+    let line =
+        getopt::split(known, &words, Operands::EndTheOptions).map_err(|error| match error {
+            getopt::Error::UnknownLong(name) => unsupported(&format!("--{name}"), known),
+            getopt::Error::UnknownShort(letter) => unsupported(&format!("-{letter}"), known),
+            getopt::Error::LongNeedsValue(name) => {
+                UserError::new(format!("--{name} needs a value"))
             }
-        };
-        found.push(Directive { line, name, value: value.to_owned() });
+            error => UserError::new(error.to_string()),
+        })?;
+    match line.operands.first() {
+        Some(word) => Err(not_an_option(&word.to_string_lossy())),
+        None => Ok(line.options),
     }
-    Ok(())
 }
 
-/// Returns the directives that take effect, in order, and warnings about the others.
-pub(super) fn find(script: &str) -> Result<(Vec<Directive>, Vec<String>), UserError> {
-    let mut found = Vec::new();
-    let mut warnings = Vec::new();
+pub(super) fn find(script: &str) -> Found {
+    let known = Context::Batch.syntax();
+    let mut found = Found::default();
     let mut first_command = None;
     for (text, line) in script.lines().zip(1..) {
         let trimmed = text.trim_start();
         let start = trimmed.get(..DIRECTIVE_PREFIX.len()).unwrap_or_default();
         if let Some(options) = text.strip_prefix(DIRECTIVE_PREFIX) {
-            match first_command {
-                None => read_line(line, options, &mut found)
-                    .map_err(|error| error.at(format_args!("line {line}")))?,
-                Some(first) => warnings.push(format!(
+            if let Some(first) = first_command {
+                found.warnings.push(format!(
                     "line {line} is a comment, as in Slurm: directives end at the command on line {first}"
-                )),
+                ));
+                continue;
+            }
+            match read_line(options, &known) {
+                Ok(options) => {
+                    let source = Source::Line(line);
+                    let place = |Given { name, value }| Directive { source, name, value };
+                    found.directives.extend(options.into_iter().map(place));
+                }
+                Err(error) => found.errors.push(error.at(format_args!("line {line}"))),
             }
         } else if start.eq_ignore_ascii_case(DIRECTIVE_PREFIX) {
-            warnings.push(format!(
+            found.warnings.push(format!(
                 "line {line} is a comment, as in Slurm: `{DIRECTIVE_PREFIX}` must start the line, in capitals"
             ));
         } else if !trimmed.is_empty() && !trimmed.starts_with('#') {
             first_command = first_command.or(Some(line));
         }
     }
+    found
+}
 
-    let mut effective = Vec::new();
-    for directive in found {
-        if WITHOUT_EFFECT.iter().any(|(name, ..)| *name == directive.name) {
-            warnings.push(format!("{} changes nothing here", directive.place()));
-        } else {
-            effective.push(directive);
-        }
+/// Whether `later` takes the place of `earlier`.
+fn overrides(later: &Directive, earlier: &Directive) -> bool {
+    let is_line = |directive: &Directive| matches!(directive.source, Source::Line(_));
+    let has_same_source = later.source == earlier.source || (is_line(later) && is_line(earlier));
+    let are_both_in = |names: &[&str]| names.contains(&later.name) && names.contains(&earlier.name);
+    if has_same_source {
+        return later.name == earlier.name && !["container-mounts", "export"].contains(&later.name);
     }
-    warnings.truncate(MAX_WARNINGS);
-    Ok((effective, warnings))
+    later.name == earlier.name
+        || are_both_in(&["mem", "mem-per-cpu", "mem-per-gpu"])
+        || are_both_in(&["cpus-per-task", "cpus-per-gpu"])
+}
+
+/// Leaves out each option that a later one overrides, so that its value is not even read.
+pub(super) fn effective(all: impl IntoIterator<Item = Directive>) -> Vec<Directive> {
+    let mut effective: Vec<Directive> = Vec::new();
+    for directive in all {
+        effective.retain(|earlier| !overrides(&directive, earlier));
+        effective.push(directive);
+    }
+    effective
 }

@@ -1,10 +1,16 @@
 //! Reads the `#SBATCH` options of Slurm's batch scripts.
 
 mod directives;
+mod moment;
 mod options;
 mod resources;
 #[cfg(test)]
 mod tests;
 mod values;
 
-pub use self::options::{Export, SubmissionOptions, read};
+pub use self::{
+    directives::{Directive, Source},
+    moment::{Direction, moment},
+    options::{Export, SubmissionOptions, check_clusters, priority_of_nice, read, read_with},
+    values::time as time_limit,
+};

@@ -3,19 +3,32 @@
 use std::path::Path;
 
 use remuda_common::{
-    base::error::{UserError, excerpt, quoted},
-    job::{slurm::Batch, spec::check_name},
+    base::{
+        error::{UserError, excerpt, quoted},
+        limits,
+        text::joined,
+    },
+    job::{
+        slurm::{Batch, CLUSTER_NAME, MAX_COMMENT_CHARACTERS},
+        spec::check_name,
+    },
 };
+use remuda_wire::slurm::options::{Context, Support};
 
 use super::{
-    directives::{self, Directive},
+    directives::{self, Directive, Found, Source},
+    moment::{Direction, moment},
     resources::{Per, Request},
     values,
 };
 use crate::{
-    builder::JobBuilder,
+    builder::{JobBuilder, SubmitContext},
     settings::{program, queue, tasks},
 };
+
+const MAX_MESSAGES: usize = 20;
+/// What `--nice` means with no value.
+const DEFAULT_NICE: i64 = 100;
 
 /// Which of the submitter's variables the job gets.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -32,6 +45,8 @@ pub struct SubmissionOptions {
     /// Variables that `--export` sets before its `ALL`. The shell's own values replace those.
     pub overridable: Vec<String>,
     pub hold: bool,
+    /// The options that only say what `sbatch` itself does and prints, such as `--wait`.
+    pub for_sbatch: Vec<Directive>,
     pub warnings: Vec<String>,
 }
 
@@ -42,15 +57,49 @@ struct DirectiveReader<'a> {
     reading: SubmissionOptions,
 }
 
+/// Reads a script into a job, for a submitter other than `sbatch`.
 pub fn read(
     file_name: &str,
     text: &str,
     builder: &mut JobBuilder,
 ) -> Result<SubmissionOptions, UserError> {
+    let mut options = read_with(file_name, text, Vec::new(), builder)?;
+    for directive in &options.for_sbatch {
+        if directive.name == "test-only" {
+            return Err(UserError::new("only sbatch has it").hint("use `--dry-run`").at(directive));
+        }
+        options.warnings.push(format!("{directive} changes nothing here"));
+    }
+    Ok(options)
+}
+
+/// All the errors as one, with a line for each. The first one's hint stands for all.
+fn combined(mut errors: Vec<UserError>) -> Option<UserError> {
+    errors.truncate(MAX_MESSAGES);
+    let message = joined(errors.iter().map(|error| &error.message), "\n");
+    errors.into_iter().next().map(|first| UserError { message, ..first })
+}
+
+/// Fails unless a value of `--clusters` names only this cluster.
+pub fn check_clusters(list: &str) -> Result<(), UserError> {
+    match list.split(',').find(|name| ![CLUSTER_NAME, "all", "-1"].contains(name)) {
+        Some(name) => Err(UserError::new(format!("there is no cluster {}", quoted(name)))
+            .hint(format!("this one is named {CLUSTER_NAME}"))),
+        None => Ok(()),
+    }
+}
+
+/// Reads a script into a job. `overrides` take the place of the script's own directives.
+pub fn read_with(
+    file_name: &str,
+    text: &str,
+    overrides: Vec<Directive>,
+    builder: &mut JobBuilder,
+) -> Result<SubmissionOptions, UserError> {
     // A shell would take a carriage return for part of a word.
     let text = text.replace("\r\n", "\n");
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
-    let (found, warnings) = directives::find(&text)?;
+    let Found { directives: in_script, mut errors, warnings } = directives::find(&text);
     let script = match text.trim_start() {
         script if script.starts_with("#!") => script.to_owned(),
         _ => format!("#!/bin/bash\n{text}"),
@@ -68,17 +117,20 @@ pub fn read(
         request: Request::default(),
         reading: SubmissionOptions { warnings, ..SubmissionOptions::default() },
     };
-    for directive in &found {
-        reader.apply(directive).map_err(|error| error.at(directive.place()))?;
+    for directive in directives::effective(in_script.into_iter().chain(overrides)) {
+        if let Err(error) = reader.apply_if_supported(&directive) {
+            errors.push(error.at(directive));
+        }
     }
-    let DirectiveReader { builder, mut batch, request, mut reading } = reader;
+    if let Some(error) = combined(errors) {
+        return Err(error);
+    }
+    let DirectiveReader { builder, mut batch, mut request, mut reading } = reader;
+    reading.warnings.truncate(MAX_MESSAGES);
+    request.count_tasks_by_gpus(&mut batch)?;
     builder.job.exclusive |= request.apply(&mut batch, &mut builder.role)?;
     if request.nodes.is_some_and(|nodes| nodes.min > builder.role.replicas) {
         let warning = "--ntasks is less than --nodes, so it gets one node for each task";
-        reading.warnings.push(warning.to_owned());
-    }
-    if builder.job.exclusive && builder.role.gpus.0 == 0 {
-        let warning = "a whole node comes with only the GPUs that are asked for, and the script asks for none";
         reading.warnings.push(warning.to_owned());
     }
     builder.job.slurm = Some(batch.into());
@@ -104,7 +156,33 @@ fn plain_mount(mount: &str) -> String {
     format!("{source}:{target}:{mode}")
 }
 
+/// Reads `--nice` as a priority. A positive value lowers the job among its user's jobs.
+pub fn priority_of_nice(text: &str) -> Result<i32, UserError> {
+    let nice = if text.is_empty() { Ok(DEFAULT_NICE) } else { text.parse() };
+    let nice =
+        nice.map_err(|_| UserError::new(format!("{} is not a whole number", quoted(text))))?;
+    let limit = i64::from(limits::PRIORITY);
+    Ok(-(nice.clamp(-limit, limit) as i32))
+}
+
 impl DirectiveReader<'_> {
+    fn apply_if_supported(&mut self, directive: &Directive) -> Result<(), UserError> {
+        match Context::Batch.support(directive.name) {
+            Support::Yes => self.apply(directive),
+            Support::Hint => {
+                self.reading.warnings.push(format!("{directive} changes nothing here"));
+                Ok(())
+            }
+            Support::Refused | Support::Absent => {
+                let error = UserError::new("remuda does not support it");
+                match directive.source {
+                    Source::Line(_) => Err(error.hint("write `##SBATCH` to leave a line out")),
+                    Source::Variable(_) | Source::CommandLine => Err(error),
+                }
+            }
+        }
+    }
+
     fn apply(&mut self, directive: &Directive) -> Result<(), UserError> {
         let builder = &mut *self.builder;
         let batch = &mut self.batch;
@@ -123,6 +201,7 @@ impl DirectiveReader<'_> {
             "ntasks-per-node" | "tasks-per-node" => {
                 batch.ntasks_per_node = Some(values::count(value)?)
             }
+            "ntasks-per-gpu" => self.request.tasks_per_gpu = Some(values::count(value)?),
             "cpus-per-task" => batch.cpus_per_task = Some(values::count(value)?),
             "cpus-per-gpu" => self.request.cpus_per_gpu = Some(values::count(value)?),
             "mem" => self.set_memory(Per::Node, value)?,
@@ -133,13 +212,33 @@ impl DirectiveReader<'_> {
                 builder.role.scratch = (!size.is_zero()).then_some(size);
             }
             "time" => builder.job.time_limit = values::time(value)?,
+            "begin" => {
+                let SubmitContext { now, zone, .. } = &builder.context;
+                batch.begin = Some(moment(value, *now, zone, Direction::Future)?);
+            }
+            "network" => match value.parse() {
+                Ok(network) => builder.job.network = Some(network),
+                // Slurm's own values tune the interconnects of Cray and HPE.
+                Err(_) => self.reading.warnings.push(format!("{directive} changes nothing here")),
+            },
+            "nice" => builder.job.priority = priority_of_nice(value)?,
+            "comment" => batch.comment = Some(excerpt(value, MAX_COMMENT_CHARACTERS - 1)),
+            "cluster" | "clusters" => {
+                check_clusters(value)?;
+                self.reading.for_sbatch.push(directive.clone());
+            }
+            "parsable" | "quiet" | "test-only" | "wait" => {
+                self.reading.for_sbatch.push(directive.clone())
+            }
+            // A script's input is always empty, and `#PBS` lines are always comments.
+            "input" if ["/dev/null", "none"].contains(&value) => {}
+            "ignore-pbs" => {}
             "array" => tasks::ARRAY.set(builder, value)?,
             "dependency" => {
                 builder.job.after = values::dependencies(value)?;
                 if builder.job.after.are_by_task() {
                     self.reading.warnings.push(format!(
-                        "{}: with aftercorr, no task starts until all of the other array has ended",
-                        directive.place()
+                        "{directive}: with aftercorr, no task starts until all of the other array has ended"
                     ));
                 }
             }

@@ -30,6 +30,7 @@ pub(super) struct Request {
     pub gpus_in_all: Option<u32>,
     pub gpus_per_node: Option<u32>,
     pub cpus_per_gpu: Option<u32>,
+    pub tasks_per_gpu: Option<u32>,
     pub memory: Option<(Per, Bytes)>,
 }
 
@@ -41,6 +42,28 @@ struct NodeAmount<T> {
 }
 
 impl Request {
+    /// Turns `--ntasks-per-gpu` into a number of tasks or, if that is stated, of GPUs.
+    pub fn count_tasks_by_gpus(&mut self, batch: &mut Batch) -> Result<(), UserError> {
+        let Some(per_gpu) = self.tasks_per_gpu else { return Ok(()) };
+        if batch.gpus_per_task.is_some() || batch.ntasks_per_node.is_some() {
+            return Err(UserError::new(
+                "--ntasks-per-gpu excludes --gpus-per-task and --ntasks-per-node",
+            ));
+        }
+        match (batch.ntasks, self.gpus_in_all, self.gpus_per_node) {
+            (Some(tasks), None, None) => self.gpus_in_all = Some(tasks.div_ceil(per_gpu)),
+            (Some(tasks), Some(gpus), _) if tasks != gpus.saturating_mul(per_gpu) => {
+                return Err(UserError::new("--ntasks is not --ntasks-per-gpu times --gpus"));
+            }
+            (_, Some(gpus), _) => batch.ntasks = Some(gpus.saturating_mul(per_gpu)),
+            (_, None, Some(gpus)) => batch.ntasks_per_node = Some(gpus.saturating_mul(per_gpu)),
+            (None, None, None) => {
+                return Err(UserError::new("--ntasks-per-gpu needs --ntasks, --gpus or --gres"));
+            }
+        }
+        Ok(())
+    }
+
     /// How many nodes the job takes. `None` means that the script gives no way to count them: the job
     /// is then put on one node, and admission may divide it among more.
     fn node_count(&self, batch: &Batch, role: &RoleSpec) -> Result<Option<TaskRange>, UserError> {

@@ -10,7 +10,7 @@ use remuda_common::{
         dependencies::Condition,
         network::{Gang, LOOPBACK, Peer, Ports},
         slurm::*,
-        spec::JobSpec,
+        spec::{Identity, JobSpec},
     },
 };
 
@@ -88,6 +88,8 @@ fn resources_are_for_the_job_a_node_a_task_or_a_cpu_as_in_slurm() {
         ("-N 2 -n 1", 1, 0, Some(1), None),
         ("--ntasks=2 --ntasks-per-node=8 -c 6 --threads-per-core=1", 1, 0, Some(12), None),
         ("--gres=gpu:2 --gpus-per-task=1 -n 4", 2, 2, Some(2), None),
+        ("-N2 --gres=gpu:2 --ntasks-per-gpu=3", 2, 2, Some(6), None),
+        ("-n 5 --ntasks-per-gpu=2 --gpu-bind=closest --wait-all-nodes=1", 1, 3, Some(5), None),
         ("-w gpu[01-03] --cpus-per-t=2", 3, 0, Some(2), None),
     ] {
         let role = with(options).unwrap().roles.remove(0);
@@ -126,8 +128,9 @@ fn the_other_options_keep_their_syntax() {
 #[test]
 fn what_is_not_supported_is_refused_by_name() {
     for (options, says) in [
-        ("--begin=now+1hour", "the option `--begin`"),
-        ("-L matlab", "the option `-L`"),
+        ("--begun=now+1hour", "the option `--begun`"),
+        ("-L matlab", "--licenses: remuda does not support it"),
+        ("-M other", "there is no cluster `other`"),
         ("--gres=fpga:1", "no resource `fpga`"),
         ("-d after:3", "the dependency `after`"),
         ("--exclusive=user", "--exclusive: remuda does not support it with `user`"),
@@ -141,6 +144,13 @@ fn what_is_not_supported_is_refused_by_name() {
         let message = with(options).unwrap_err().message;
         assert!(message.contains(says), "{options}: {message}");
     }
+}
+
+#[test]
+fn every_bad_line_is_reported_at_once() {
+    let error = read_text("#SBATCH --bogus\n#SBATCH -N 2\n#SBATCH -t soon -L x\ntrue").unwrap_err();
+    let places: Vec<_> = error.message.lines().map(|line| &line[..14]).collect();
+    assert_eq!(places, ["line 1: remuda", "line 3: --time", "line 3: --lice"]);
 }
 
 #[test]
@@ -169,7 +179,8 @@ fn output_files_and_variables_are_named_as_in_slurm() {
     let allocation = ScriptContext {
         gang: &gang,
         batch: spec.slurm.as_ref().unwrap(),
-        user: &"ann".parse().unwrap(),
+        user: &Identity { name: "ann".parse().unwrap(), uid: 1000, gid: 1000, home: None },
+        class: ClassNames { partition: "gpu".into(), account: "lab".into(), qos: "normal".into() },
         array_index: Some(3),
         attempt: 2,
         cpus: Cpus::whole(2),

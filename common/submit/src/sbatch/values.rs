@@ -30,7 +30,7 @@ pub(super) fn count(text: &str) -> Result<u32, UserError> {
 }
 
 /// Reads a time limit. `None` is unlimited.
-pub(super) fn time(text: &str) -> Result<Option<Seconds>, UserError> {
+pub fn time(text: &str) -> Result<Option<Seconds>, UserError> {
     if ["unlimited", "infinite", "-1"].contains(&text.to_lowercase().as_str()) {
         return Ok(None);
     }

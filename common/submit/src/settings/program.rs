@@ -181,7 +181,7 @@ const NETWORK: Setting = Setting {
     flag: Offer::As(Flag::value(
         "network",
         "NETWORK",
-        "`private`, which nothing can connect to, or `host`, the node's own [default: `host` for a gang, otherwise `private`]",
+        "`private`, which nothing can connect to, or `host`, the node's own [default: `host` for a gang or a Slurm script, otherwise `private`]",
     )),
     key: Key::Single,
     field: Offer::As(Field::line("Network", "private or host")),

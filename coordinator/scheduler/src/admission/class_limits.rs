@@ -31,6 +31,7 @@ pub(super) fn apply(view: AdmissionView<'_>, accepted: &mut Accepted) -> Result<
     slurm_mapping::divide_among_nodes(view, spec);
 
     let class = rules.class(&name).1;
+    slurm_mapping::choose_network(class, spec);
     apply_time_limit(&name, class, spec)?;
     apply_grace(&name, class, booking, spec)?;
     if spec.opportunistic && !class.allow_opportunistic {

@@ -1,11 +1,14 @@
-//! What a Slurm script's partition, account and QOS mean here, and how many nodes the script gets.
+//! What a Slurm script's partition, account and QOS mean here, and which nodes and network it gets.
 
 use remuda_common::{
     base::{
         error::{UserError, quoted},
         ids::{ClassName, PoolName, UserName},
     },
-    job::{slurm::Batch, spec::JobSpec},
+    job::{
+        slurm::Batch,
+        spec::{JobSpec, NetworkMode},
+    },
     policy::{Class, Policy},
 };
 
@@ -102,6 +105,15 @@ pub(super) fn map_names(
         .min_by_key(|(name, class)| (!class.authorises(user, groups), *name != usual));
     spec.class = best.map(|(name, _)| name.clone());
     Ok(())
+}
+
+/// A script is on its node's network, as under Slurm, so that its workers and notebooks can be reached.
+pub(super) fn choose_network(class: &Class, spec: &mut JobSpec) {
+    if spec.slurm.is_some() && !spec.is_gang(0) {
+        let of_class =
+            if class.scripts_use_host_network { NetworkMode::Host } else { NetworkMode::Private };
+        spec.network.get_or_insert(of_class);
+    }
 }
 
 /// A note on the directives that have no effect.

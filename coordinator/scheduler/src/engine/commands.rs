@@ -13,7 +13,10 @@ use remuda_common::{
         ids::{BookingId, JobId, NodeName, UserName},
         time::Timestamp,
     },
-    job::spec::{Accepted, JobSpec},
+    job::{
+        array::Array,
+        spec::{Accepted, JobSpec},
+    },
     node::maintenance::{DrainRequest, LabelChanges},
     policy::{Policy, PolicyEffect, PolicyError},
 };
@@ -34,7 +37,10 @@ use crate::{
     engine::Scheduler,
     fair_share::ShareView,
     invariant::Checked,
-    lifecycle::job::{change_owner_access, hold_job, release_job},
+    lifecycle::{
+        job::{change_owner_access, hold_job, release_job},
+        tasks::{cancel_tasks, requeue},
+    },
     nodes::{
         drain::{plan_drain, plan_labels, plan_resume},
         gpu_health::{may_quarantine, unenforced_quarantines},
@@ -120,6 +126,29 @@ impl Scheduler {
         self.backfill.release(id);
         self.fair_share.release_quota_holds(id);
         self.commit(now, event);
+        Ok(())
+    }
+
+    /// Cancels some of an array's tasks. The others go on.
+    pub fn cancel_tasks(
+        &mut self,
+        now: Timestamp,
+        job: JobId,
+        tasks: &Array,
+        by: &UserName,
+    ) -> Result<(), UserError> {
+        self.commit_all(now, cancel_tasks(now, self.state.find_active_job(job)?, tasks, by)?);
+        Ok(())
+    }
+
+    /// Stops a running job, or some tasks of an array, and puts them back in the queue.
+    pub fn requeue(
+        &mut self,
+        now: Timestamp,
+        job: JobId,
+        tasks: Option<&Array>,
+    ) -> Result<(), UserError> {
+        self.commit_all(now, requeue(now, self.state.find_active_job(job)?, tasks)?);
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use remuda_common::{
     },
     base::{
         error::UserError,
-        ids::{BookingId, GpuUuid, NodeName, PoolName},
+        ids::{BookingId, ClassName, GpuUuid, NodeName, PoolName, UserName},
         time::Timestamp,
         units::{Bytes, Cpus, Seconds},
     },
@@ -117,6 +117,17 @@ impl Scheduler {
 
     pub fn classes(&self, now: Timestamp) -> Vec<ClassView> {
         class_views(now, self.shares())
+    }
+
+    /// The classes that a user may use, with their usual one first.
+    pub fn classes_of(&self, user: &UserName) -> Vec<ClassName> {
+        let policy = &self.rules.policy;
+        let groups = self.user_groups.of(user);
+        let usual = policy.default_class_of(user, groups);
+        let allowed = policy.classes.iter().filter(|(_, class)| class.authorises(user, groups));
+        let mut names: Vec<_> = allowed.map(|(name, _)| name.clone()).collect();
+        names.sort_by_key(|name| name != usual);
+        names
     }
 
     pub fn pools(&self) -> BTreeMap<PoolName, PoolFigures> {

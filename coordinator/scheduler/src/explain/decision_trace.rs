@@ -175,6 +175,7 @@ fn describe_event(event: &Event) -> Option<String> {
             format!("attempt {attempt} has released its resources, and saves its files")
         }
         Event::CheckpointSaved { .. } => "its checkpoint is saved".to_owned(),
+        Event::TaskCancelled { task, by, .. } => format!("{by} has cancelled task {task}"),
         Event::JobKilled { .. } => "killed".to_owned(),
         Event::AttemptEnded { attempt, exit, then, .. } => {
             let code = exit.code().map(|code| format!(" with code {code}")).unwrap_or_default();

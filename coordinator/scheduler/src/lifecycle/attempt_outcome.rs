@@ -173,7 +173,12 @@ fn of_task(now: Timestamp, job: &Job, attempt: &Attempt, exit: &Exit) -> NextAct
     }
     let requested =
         requested_stop(attempt.stop.as_ref(), is_own_result(exit), *exit == Exit::SUCCESS, exit);
-    let stop = requested.or_else(|| stop_for_exit(now, job, attempt, exit));
+    let mut stop = requested.or_else(|| stop_for_exit(now, job, attempt, exit));
+    // A task that has failed just as it was cancelled by itself must not be tried again.
+    let is_cancelled = matches!(attempt.stop, Some(Stop::End(Ending::Cancelled { .. })));
+    if is_cancelled && job.stopping.is_none() && matches!(stop, Some(Stop::Retry { .. })) {
+        stop.clone_from(&attempt.stop);
+    }
     NextAction::OfTask(job.final_stop(stop.unwrap_or(Stop::SUCCESS)))
 }
 

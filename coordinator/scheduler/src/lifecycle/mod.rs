@@ -7,3 +7,4 @@ pub(crate) mod checkpoints;
 pub(crate) mod failed_starts;
 pub(crate) mod job;
 pub(crate) mod start_throttle;
+pub(crate) mod tasks;

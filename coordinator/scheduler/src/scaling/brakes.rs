@@ -254,10 +254,14 @@ pub(crate) fn end_of_array(job: &Job) -> Option<Ending> {
     if let (Some(Stop::End(ending)), 1..) = (&job.stopping, unstarted) {
         return Some(ending.clone());
     }
+    let unstarted = unstarted - growth.cancelled.as_ref().map_or(0, |cancelled| cancelled.count);
     let has_retries_left = !growth.again.is_empty() || !job.backoffs.is_empty();
     let is_broken = early_stop::seems_broken(job) && !has_retries_left;
     (unstarted == 0 || is_broken).then(|| match growth.first_failure.clone() {
-        None => Ending::SUCCESS,
+        None => match &growth.cancelled {
+            Some(cancelled) => Ending::Cancelled { by: cancelled.by.clone() },
+            None => Ending::SUCCESS,
+        },
         Some((first_task, first)) => Ending::TasksFailed {
             failed: counts.failed,
             tasks: counts.tasks,

@@ -88,6 +88,9 @@ impl State {
             Event::StopRequested { job, task, stop } => {
                 self.change_unit(*job, *task, |job| job.stop(*task, stop))?
             }
+            Event::TaskCancelled { at, job, task, by } => {
+                self.change_job(*job, |job| job.cancel_waiting_task(*at, *task, by))?
+            }
             Event::JobKilled { job } => self.change_job(*job, |job| job.is_killed = true)?,
             Event::AttemptReleased { at, attempt } => {
                 self.change_attempt(*attempt, |job| job.release_resources(*at, *attempt))?

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use remuda_common::{
     api::jobs::ArrayCounts,
-    base::{limits, time::Timestamp},
+    base::{ids::UserName, limits, time::Timestamp},
     job::{
         array::Array,
         ending::{Ending, Exit},
@@ -53,6 +53,29 @@ pub(crate) struct Growth {
     pub duplicated: BTreeMap<u32, u32>,
     /// The run times of the latest successes, if the job speculates.
     pub recent_ms: VecDeque<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cancelled: Option<CancelledTasks>,
+}
+
+/// The tasks of an array that were cancelled one by one.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct CancelledTasks {
+    /// How many of them have ended.
+    pub count: u32,
+    /// Those that were in the queue. The next task to begin is never one of these.
+    pub while_waiting: BTreeSet<u32>,
+    /// When the latest of them ended, and who had cancelled it.
+    pub at: Timestamp,
+    pub by: UserName,
+}
+
+impl Growth {
+    fn count_cancelled(&mut self, at: Timestamp, by: &UserName) -> &mut CancelledTasks {
+        let earlier = self.cancelled.take();
+        let count = earlier.as_ref().map_or(0, |earlier| earlier.count) + 1;
+        let while_waiting = earlier.map(|earlier| earlier.while_waiting).unwrap_or_default();
+        self.cancelled.insert(CancelledTasks { count, while_waiting, at, by: by.clone() })
+    }
 }
 
 fn millis(from: Timestamp, to: Timestamp) -> u64 {
@@ -85,7 +108,9 @@ impl Job {
         let (growth, (position, role)) = self.growth.as_ref().zip(spec.growing_role())?;
         if let Some(array) = &spec.array {
             let next = growth.again.first().copied().or_else(|| array.nth(growth.begun))?;
-            return Some((Some(next), array.count() - growth.begun + growth.again.len() as u32));
+            let cancelled_ahead = self.cancelled_tasks_ahead().count() as u32;
+            let unbegun = array.count() - growth.begun - cancelled_ahead;
+            return Some((Some(next), unbegun + growth.again.len() as u32));
         }
         if !spec.roles_of_stage(self.stage).contains(&position) {
             return None;
@@ -97,11 +122,63 @@ impl Job {
         Some((Some(absent.next()?), 1 + absent.count() as u32))
     }
 
-    /// Whether a task has had an attempt that this record no longer holds.
+    /// Whether a task will have no more attempts, and this record holds none of its earlier ones.
     pub fn is_done_with(&self, task: u32) -> bool {
         let begun = self.accepted.spec.array.as_ref().zip(self.growth.as_ref());
-        begun.is_some_and(|(array, growth)| array.before(task) < growth.begun)
-            && self.latest_attempt(task).is_none()
+        let has_begun = begun.is_some_and(|(array, growth)| array.before(task) < growth.begun);
+        (has_begun && self.latest_attempt(task).is_none()) || self.was_cancelled_while_waiting(task)
+    }
+
+    fn cancelled_tasks(&self) -> Option<&CancelledTasks> {
+        self.growth.as_ref()?.cancelled.as_ref()
+    }
+
+    pub(crate) fn was_cancelled_while_waiting(&self, task: u32) -> bool {
+        self.cancelled_tasks().is_some_and(|cancelled| cancelled.while_waiting.contains(&task))
+    }
+
+    pub(crate) fn tasks_cancelled_while_waiting(&self) -> impl DoubleEndedIterator<Item = u32> {
+        self.cancelled_tasks().into_iter().flat_map(|cancelled| &cancelled.while_waiting).copied()
+    }
+
+    /// The first task of an array that has never been placed, and has not been cancelled.
+    fn next_unbegun_task(&self) -> Option<u32> {
+        self.accepted.spec.array.as_ref()?.nth(self.growth.as_ref()?.begun)
+    }
+
+    /// The cancelled tasks that come after the next one to begin, from the highest down.
+    fn cancelled_tasks_ahead(&self) -> impl Iterator<Item = u32> {
+        let is_ahead = |task: &u32| self.next_unbegun_task().is_some_and(|next| *task > next);
+        self.tasks_cancelled_while_waiting().rev().take_while(is_ahead)
+    }
+
+    /// The tasks of an array that have never been placed, and have not been cancelled by themselves.
+    pub(crate) fn unbegun_tasks(&self) -> Option<Array> {
+        let rest = self.accepted.spec.array.as_ref()?.tail_from(self.next_unbegun_task()?)?;
+        let ahead: BTreeSet<_> = self.cancelled_tasks_ahead().collect();
+        let without_cancelled =
+            Array::of(ahead, None).and_then(|cancelled| rest.without(&cancelled));
+        Some(without_cancelled.unwrap_or(rest))
+    }
+
+    fn pass_over_cancelled_tasks(&mut self) {
+        while self.next_unbegun_task().is_some_and(|next| self.was_cancelled_while_waiting(next))
+            && let Some(growth) = &mut self.growth
+        {
+            growth.begun += 1;
+        }
+    }
+
+    /// Takes a task that has no live attempt out of the queue, for good.
+    pub(crate) fn cancel_waiting_task(&mut self, at: Timestamp, task: u32, by: &UserName) {
+        let Some(growth) = &mut self.growth else { return };
+        growth.count_cancelled(at, by).while_waiting.insert(task);
+        growth.again.remove(&task);
+        self.backoffs.retain(|(_, unit)| *unit != Some(task));
+        self.attempts.remove(&task);
+        // A claim may be for this task. The job claims again if it still has a use for one.
+        self.claims.clear();
+        self.pass_over_cancelled_tasks();
     }
 
     pub fn array_counts(&self) -> Option<ArrayCounts> {
@@ -122,7 +199,10 @@ impl Job {
         let (array, growth) = self.accepted.spec.array.as_ref().zip(self.growth.as_ref())?;
         let mut begun = &growth.unsuccessful | &growth.again;
         begun.extend(self.backoffs.iter().filter_map(|(_, task)| *task));
-        let rest = array.nth(growth.begun).into_iter().flat_map(|next| array.indexes_from(next));
+        let next = self.next_unbegun_task();
+        let cancelled = self.tasks_cancelled_while_waiting();
+        begun.extend(cancelled.take_while(|task| next.is_none_or(|next| *task < next)));
+        let rest = next.into_iter().flat_map(|next| array.indexes_from(next));
         if growth.unsuccessful.len() > limits::FAILED_TASKS {
             return None;
         }
@@ -155,6 +235,7 @@ impl Job {
             growth.newest.clear();
             growth.peak = self.live.tasks;
         }
+        self.pass_over_cancelled_tasks();
     }
 
     pub(crate) fn on_task_started(&mut self, task: u32) {
@@ -204,9 +285,15 @@ impl Job {
                 if growth.unsuccessful.len() <= limits::FAILED_TASKS {
                     growth.unsuccessful.insert(task);
                 }
-                if !matches!(ending, Ending::Cancelled { .. }) {
-                    growth.failed += 1;
-                    growth.first_failure.get_or_insert_with(|| (task, ending.clone()));
+                match ending {
+                    Ending::Cancelled { by } if self.stopping.is_none() => {
+                        growth.count_cancelled(at, by);
+                    }
+                    Ending::Cancelled { .. } => {}
+                    _ => {
+                        growth.failed += 1;
+                        growth.first_failure.get_or_insert_with(|| (task, ending.clone()));
+                    }
                 }
             }
             Some(Stop::Requeue | Stop::Withdrawn | Stop::Preempt(_)) => {

@@ -83,6 +83,7 @@ impl Job {
             return Some(PolicyReason::After { jobs, any_one: self.accepted.spec.after.any_one });
         }
         match self.backoffs.first() {
+            Some(&(at, None)) if self.retries == 0 => Some(PolicyReason::NotBefore { at }),
             Some(&(until, None)) => Some(PolicyReason::BackOff { until }),
             _ => None,
         }

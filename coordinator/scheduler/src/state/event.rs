@@ -215,6 +215,13 @@ pub enum Event {
         task: Option<u32>,
         stop: Stop,
     },
+    /// A task of an array is cancelled while it is in the queue.
+    TaskCancelled {
+        at: Timestamp,
+        job: JobId,
+        task: u32,
+        by: UserName,
+    },
     /// A job that is stopping loses the rest of its grace period.
     JobKilled {
         job: JobId,
@@ -360,6 +367,7 @@ impl Event {
             Self::JobSubmitted { job, .. }
             | Self::JobPlaced { job, .. }
             | Self::StopRequested { job, .. }
+            | Self::TaskCancelled { job, .. }
             | Self::JobKilled { job }
             | Self::JobEnded { job, .. }
             | Self::JobWidened { job, .. }

@@ -79,7 +79,7 @@ pub struct Job {
     pub(crate) failures: u32,
     /// How often any unit has gone back to the queue after failing.
     pub(crate) retries: u32,
-    /// When each unit that has failed is back in the queue.
+    /// When each unit that has failed is back in the queue. A job also waits here for its `begin`.
     #[serde(rename = "back_offs")]
     pub(crate) backoffs: BTreeSet<(Timestamp, Option<u32>)>,
     pub held_by: Option<UserName>,
@@ -306,13 +306,14 @@ impl Job {
         submitted_at: Timestamp,
         predicted: Seconds,
     ) -> Self {
+        let begin = accepted.spec.begin().filter(|begin| *begin > submitted_at);
         Self {
             id,
             growth: accepted.spec.growing_role().map(|_| Box::default()),
             outcomes: (!accepted.spec.after.jobs.is_empty()).then(BTreeMap::new),
             accepted,
             submitted_at,
-            eligible_at: submitted_at,
+            eligible_at: begin.unwrap_or(submitted_at),
             predicted,
             attempts: BTreeMap::new(),
             speculative_copies: BTreeMap::new(),
@@ -321,7 +322,7 @@ impl Job {
             failures: 0,
             quick_losses: 0,
             retries: 0,
-            backoffs: BTreeSet::new(),
+            backoffs: begin.map(|begin| (begin, None)).into_iter().collect(),
             held_by: None,
             restore_hold: None,
             owner_lacks_access: false,

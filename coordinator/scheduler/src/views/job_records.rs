@@ -150,8 +150,11 @@ impl Job {
             id,
             role: role.name.clone(),
             index,
-            state: placed
-                .map_or_else(|| self.unplaced_task_state(), |attempt| self.task_state(attempt)),
+            state: match placed {
+                Some(attempt) => self.task_state(attempt),
+                None if self.was_cancelled_while_waiting(id) => JobState::Cancelled,
+                None => self.unplaced_task_state(),
+            },
             attempt: latest.map_or(0, |attempt| attempt.id.number),
             node: grant.map(|grant| grant.node.clone()),
             gpus: grant.map(|grant| grant.gpus.clone()).unwrap_or_default(),
@@ -194,8 +197,12 @@ impl Job {
                 && page[position].attempt < attempt.id.number
                 && let Some(role) = self.accepted.spec.roles.first()
             {
-                page[position] =
-                    self.task_view(attempt.id.task, role, attempt.index, Some(&attempt));
+                let mut task = self.task_view(attempt.id.task, role, attempt.index, Some(&attempt));
+                // The task was cancelled while it waited for another attempt.
+                if page[position].state == JobState::Cancelled && task.state == JobState::Pending {
+                    task.state = JobState::Cancelled;
+                }
+                page[position] = task;
             }
         }
     }

@@ -6,6 +6,7 @@ use remuda_common::{
     api::{
         jobs::{JobSummary, JobView, TaskView},
         pending_reason::PendingReason,
+        slurm::SlurmJob,
     },
     job::state::JobState,
     node::resources::Resources,
@@ -22,7 +23,7 @@ use crate::{
     preemption::idle_reclaim::idle_warning,
     queue::{entry::BypassMask, shape_class::ShapeClassId},
     state::job::{Attempt, Job, Stop},
-    views::efficiency::verdicts,
+    views::{efficiency::verdicts, slurm::reason_to_wait},
 };
 
 /// Describes jobs at one moment. Jobs of one shape fit the nodes alike, so that is worked out once.
@@ -56,6 +57,14 @@ impl<'a> Viewer<'a> {
             summary.reason = status_line(&self.view, job, &summary);
         }
         summary
+    }
+
+    /// The job as Slurm's commands show it.
+    pub fn in_slurm_terms(&mut self, job: &Job, with_details: bool) -> SlurmJob {
+        let is_blocked = job.blocking_reason().is_some();
+        let waiting = if is_blocked { None } else { self.pending_reason(job) };
+        let reason = reason_to_wait(job, waiting.as_ref());
+        job.in_slurm_terms(&self.view.pass.cluster.rules.policy, reason, with_details)
     }
 
     fn pending_reason(&mut self, job: &Job) -> Option<PendingReason> {

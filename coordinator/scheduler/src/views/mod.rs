@@ -8,4 +8,5 @@ mod job_records;
 pub(crate) mod jobs;
 pub(crate) mod nodes;
 pub(crate) mod pools;
+mod slurm;
 pub(crate) mod totals;

@@ -22,5 +22,6 @@ pub(crate) mod nodes;
 pub(crate) mod policy;
 pub(crate) mod review;
 pub(crate) mod secrets;
+pub(crate) mod slurm;
 pub(crate) mod tokens;
 pub(crate) mod users;

@@ -162,6 +162,12 @@ const RULES: &[Rule] = &[
     rule("GET", "/portal/jobs/{id}/outputs/{task}", AtLeast(User), Reads, "fetch outputs"),
     rule("POST", "/portal/forecast", AtLeast(User), Reads, "ask for a prediction"),
 
+    rule("POST", "/slurm/jobs", AtLeast(Viewer), Reads, "list jobs"),
+    rule("POST", "/slurm/jobs/{id}/cancel", AtLeast(User), Changes, "cancel tasks of a job"),
+    rule("POST", "/slurm/jobs/{id}/requeue", AtLeast(User), Changes, "requeue a job"),
+    rule("GET", "/slurm/cluster", AtLeast(Viewer), Reads, "list nodes"),
+    rule("GET", "/slurm/associations", AtLeast(Viewer), Reads, "list classes"),
+
     rule("POST", "/agent/join", JoinTokenOrAdmin, Changes, "join a machine"),
     rule("GET", "/agent/head-files", JoinTokenOrAdmin, Changes, "fetch the cluster's keys for a head"),
     rule("POST", "/agent/head", JoinTokenOrAdmin, Changes, "join a head"),

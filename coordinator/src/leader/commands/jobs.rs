@@ -9,6 +9,7 @@ use remuda_common::{
         ids::{BookingId, JobId, UserName},
         time::Timestamp,
     },
+    job::array::Array,
 };
 use remuda_scheduler::Input;
 
@@ -42,6 +43,27 @@ impl Handle {
             }
         })
         .await
+    }
+
+    /// Cancels some of an array's tasks.
+    pub async fn cancel_tasks(
+        &self,
+        job: JobId,
+        tasks: Array,
+        by: UserName,
+    ) -> Result<(), CommandError> {
+        let cancelled = self.change(move |cluster, now| {
+            cluster.amend(now, job, |scheduler| scheduler.cancel_tasks(now, job, &tasks, &by))
+        });
+        Ok(cancelled.await??)
+    }
+
+    /// Stops a running job, or some tasks of an array, and puts them back in the queue.
+    pub async fn requeue_job(&self, job: JobId, tasks: Option<Array>) -> Result<(), CommandError> {
+        let requeued = self.change(move |cluster, now| {
+            cluster.decide(now, |scheduler| scheduler.requeue(now, job, tasks.as_ref()))
+        });
+        Ok(requeued.await??)
     }
 
     /// Stops a job's stray attempts: those that began in the time that a restore or a repair has

@@ -1,4 +1,15 @@
-//! Slurm's syntax that both a batch script and `srun` need.
+//! Slurm's syntax that `srun`, which is the init, shares with the programs outside a container.
+
+pub mod getopt;
+pub mod options;
+
+/// The release of Slurm whose commands these follow. Clients choose their options by it.
+pub const VERSION: &str = "22.05.8";
+
+/// What `--version` prints. Clients take the second word for Slurm's release.
+pub fn version_line() -> String {
+    format!("slurm {VERSION} (remuda)")
+}
 
 /// Slurm pads a number to at most this many digits.
 const MAX_WIDTH: usize = 10;
