@@ -17,6 +17,7 @@ mod restart;
 mod run_overhead;
 mod scale;
 mod slurm;
+mod slurm_commands;
 mod submissions;
 mod table;
 mod throughput;
@@ -29,11 +30,12 @@ use nix::{
 };
 use remuda_harness::Sandbox;
 
-const PARTS: [(&str, fn()); 10] = [
+const PARTS: [(&str, fn()); 11] = [
     ("latency", latency::measure),
     ("run", run_overhead::measure),
     ("containers", containers::measure),
     ("submissions", submissions::measure),
+    ("slurm-commands", slurm_commands::measure),
     ("throughput", throughput::measure),
     ("control-plane", control_plane::measure),
     ("scale", scale::measure),

@@ -29,6 +29,7 @@ fn configuration(sandbox: &Sandbox) -> String {
 SlurmUser=root
 SlurmctldHost=localhost(127.0.0.1)
 MpiDefault=none
+MaxJobCount=20000
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
