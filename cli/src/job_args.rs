@@ -324,7 +324,8 @@ impl JobArgs {
         if self.settings.ask_for_several_tasks() {
             kind.require_clear()?;
         }
-        let mut options = sbatch::read(name, text, builder)?;
+        let flags: Vec<_> = self.settings.given.iter().map(|(setting, _)| *setting).collect();
+        let mut options = sbatch::read_before_flags(name, text, &flags, builder)?;
         options.warnings.extend(kind.note());
         Ok(ReadFile { options, plain_script: None })
     }

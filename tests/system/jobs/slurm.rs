@@ -150,3 +150,20 @@ fn a_script_with_no_directive_runs_in_every_task_unless_it_is_for_slurm() {
     let refusal = alice.call(&["run", "--nodes", "2", "either.sh"]).fails_with(2);
     assert_has!(refusal, "it mentions SLURM_PROCID and has no `#SBATCH` line");
 }
+
+#[test]
+fn a_flag_takes_the_place_of_a_directive_that_would_be_refused() {
+    let cluster = cluster(&[1]);
+    let options =
+        "--gres=mps:50 -t soon --mem=lots --container-image=/old.sqsh --reservation=maintenance";
+    cluster.alice.write("old.sbatch", format!("#!/bin/sh\n#SBATCH {options}\ntrue\n"));
+    let submit = |flags: &str| {
+        let words: Vec<_> =
+            ["submit", "--dry-run", "old.sbatch"].into_iter().chain(flags.split(' ')).collect();
+        cluster.alice.call(&words).fails_with(2)
+    };
+    let refused = submit("--gpus 1 --time 1h --memory 1G --image new");
+    assert_eq!(refused.matches("line 2").count(), 1, "{refused}");
+    assert_has!(refused, "line 2: --reservation");
+    assert_eq!(submit("--time 1h").matches("line 2").count(), 4);
+}

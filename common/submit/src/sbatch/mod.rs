@@ -11,6 +11,9 @@ mod values;
 pub use self::{
     directives::{Directive, Source},
     moment::{Direction, moment},
-    options::{Export, SubmissionOptions, check_clusters, priority_of_nice, read, read_with},
+    options::{
+        Export, SubmissionOptions, check_clusters, priority_of_nice, read, read_before_flags,
+        read_with,
+    },
     values::time as time_limit,
 };

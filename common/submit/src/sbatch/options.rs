@@ -23,12 +23,25 @@ use super::{
 };
 use crate::{
     builder::{JobBuilder, SubmitContext},
-    settings::{program, queue, tasks},
+    settings::{Setting, program, queue, tasks},
 };
 
 const MAX_MESSAGES: usize = 20;
 /// What `--nice` means with no value.
 const DEFAULT_NICE: i64 = 100;
+
+/// Slurm's options, each with the job setting that replaces all that it says.
+const REPLACED_BY_FLAGS: [(&str, &str); 9] = [
+    ("array", "array"),
+    ("container-image", "image"),
+    ("gpus", "gpus"),
+    ("gpus-per-node", "gpus"),
+    ("gres", "gpus"),
+    ("job-name", "name"),
+    ("mem", "memory"),
+    ("reservation", "booking"),
+    ("time", "time"),
+];
 
 /// Which of the submitter's variables the job gets.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -63,7 +76,24 @@ pub fn read(
     text: &str,
     builder: &mut JobBuilder,
 ) -> Result<SubmissionOptions, UserError> {
-    let mut options = read_with(file_name, text, Vec::new(), builder)?;
+    read_before_flags(file_name, text, &[], builder)
+}
+
+/// The same, for a submitter who then sets each of `flags`. A directive that one of those replaces may
+/// have a value that remuda refuses.
+pub fn read_before_flags(
+    file_name: &str,
+    text: &str,
+    flags: &[&Setting],
+    builder: &mut JobBuilder,
+) -> Result<SubmissionOptions, UserError> {
+    let is_replaced = |directive: &Directive| {
+        let is_flag = |name: &str| flags.iter().any(|flag| flag.name == name);
+        REPLACED_BY_FLAGS
+            .iter()
+            .any(|(option, setting)| *option == directive.name && is_flag(setting))
+    };
+    let mut options = read_script(file_name, text, Vec::new(), is_replaced, builder)?;
     for directive in &options.for_sbatch {
         if directive.name == "test-only" {
             return Err(UserError::new("only sbatch has it").hint("use `--dry-run`").at(directive));
@@ -96,6 +126,16 @@ pub fn read_with(
     overrides: Vec<Directive>,
     builder: &mut JobBuilder,
 ) -> Result<SubmissionOptions, UserError> {
+    read_script(file_name, text, overrides, |_| false, builder)
+}
+
+fn read_script(
+    file_name: &str,
+    text: &str,
+    overrides: Vec<Directive>,
+    is_replaced: impl Fn(&Directive) -> bool,
+    builder: &mut JobBuilder,
+) -> Result<SubmissionOptions, UserError> {
     // A shell would take a carriage return for part of a word.
     let text = text.replace("\r\n", "\n");
     let text = if text.contains('\n') { text } else { text.replace('\r', "\n") };
@@ -118,7 +158,9 @@ pub fn read_with(
         reading: SubmissionOptions { warnings, ..SubmissionOptions::default() },
     };
     for directive in directives::effective(in_script.into_iter().chain(overrides)) {
-        if let Err(error) = reader.apply_if_supported(&directive) {
+        if let Err(error) = reader.apply_if_supported(&directive)
+            && !is_replaced(&directive)
+        {
             errors.push(error.at(directive));
         }
     }
