@@ -9,8 +9,9 @@ import sys
 import tempfile
 import time
 import unittest
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import remuda_cluster
 import submitit
@@ -57,9 +58,10 @@ def setUpModule() -> None:
     root = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="remuda-clients-")))
     root.chmod(0o755)
     binary = Path(os.environ["REMUDA_BINARY"]).resolve()
-    os.environ.update(cleanup.enter_context(remuda_cluster.running(root / "remuda", binary)))
-    os.environ["PATH"] = f"{PROGRAMS}:{os.environ['PATH']}"
-    os.chdir(root / "remuda/work")
+    variables = cleanup.enter_context(remuda_cluster.running(root / "remuda", binary))
+    path = f"{PROGRAMS}:{variables['PATH']}"
+    cleanup.enter_context(patch.dict(os.environ, {**variables, "PATH": path}))
+    cleanup.enter_context(chdir(root / "remuda/work"))
 
 
 def executor(**parameters: object) -> submitit.AutoExecutor:

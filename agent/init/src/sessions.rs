@@ -53,7 +53,8 @@ pub struct Targets {
 }
 
 /// Accepts connections in the background, and serves each in a thread of its own.
-fn accept_all<Socket: Send + 'static>(
+pub fn accept_all<Socket: Send + 'static>(
+    max_sessions: usize,
     mut accept: impl FnMut() -> io::Result<Socket> + Send + 'static,
     serve: impl Fn(Socket) -> io::Result<()> + Send + Sync + 'static,
 ) -> io::Result<()> {
@@ -61,7 +62,7 @@ fn accept_all<Socket: Send + 'static>(
     let serve = Arc::new(serve);
     let mut accept_one = move || {
         let socket = accept()?;
-        if Arc::strong_count(&serve) > MAX_SESSIONS_PER_LISTENER {
+        if Arc::strong_count(&serve) > max_sessions {
             return Ok(());
         }
         let serve = serve.clone();
@@ -83,6 +84,7 @@ fn accept_all<Socket: Send + 'static>(
 /// Serves the sessions that the agent relays from users.
 pub fn serve_agent(listener: UnixListener, targets: Targets) -> io::Result<()> {
     accept_all(
+        MAX_SESSIONS_PER_LISTENER,
         move || listener.accept(),
         move |(socket, _)| {
             let peer = Peer::new(socket);
@@ -121,6 +123,7 @@ fn signal_task(children: &Children, signal: i32, target: SignalTarget) {
 /// Serves `srun`. Anyone on the network can connect, so a connection must start with the job's key.
 pub fn serve_steps(listener: TcpListener, key: Vec<u8>, children: Arc<Children>) -> io::Result<()> {
     accept_all(
+        MAX_SESSIONS_PER_LISTENER,
         move || listener.accept(),
         move |(mut socket, _)| {
             let mut given_key = vec![0; key.len()];

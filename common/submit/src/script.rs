@@ -95,7 +95,8 @@ fn calls_srun(line: &str) -> bool {
 pub fn unused_nodes_warning(job: &JobSpec) -> Option<String> {
     let batch = job.slurm.as_ref()?;
     let nodes = job.roles.first()?.replicas;
-    if nodes > 1 && !batch.script.contains("srun") {
+    let has_launcher = ["srun", "mpirun", "mpiexec"].iter().any(|name| batch.script.contains(name));
+    if nodes > 1 && !has_launcher {
         return Some(format!(
             "a Slurm script runs only on the first of its {nodes} nodes, and this one never calls srun"
         ));

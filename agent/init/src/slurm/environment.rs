@@ -1,6 +1,10 @@
 //! Reads the variables in which remuda describes a Slurm job, and the lists that they hold.
 
-use std::{env, fs, net::SocketAddr, str::FromStr};
+use std::{
+    env, fs,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    str::FromStr,
+};
 
 /// The limit on the names that one list of hosts may expand to.
 const MAX_HOSTS: usize = 100_000;
@@ -21,9 +25,12 @@ pub fn original(name: &str) -> Option<Vec<u8>> {
 
 /// A variable that describes the job's allocation, even if the script has unset it.
 pub fn of_allocation<T: FromStr>(name: &str) -> Result<T, String> {
-    required(name).or_else(|error| {
-        original(name).and_then(|value| String::from_utf8(value).ok()?.parse().ok()).ok_or(error)
-    })
+    required(name).or_else(|error| from_init(name).ok_or(error))
+}
+
+/// The [`original`] value, or `None` if there is none or it does not parse.
+pub fn from_init<T: FromStr>(name: &str) -> Option<T> {
+    String::from_utf8(original(name)?).ok()?.parse().ok()
 }
 
 pub fn required<T: FromStr>(name: &str) -> Result<T, String> {
@@ -34,6 +41,16 @@ pub fn required<T: FromStr>(name: &str) -> Result<T, String> {
 pub fn step_addresses() -> Result<Vec<SocketAddr>, String> {
     let list = required::<String>("REMUDA_STEP_PEERS")?;
     list.split(',').map(|peer| peer.parse().map_err(|_| format!("{peer} is no address"))).collect()
+}
+
+/// Where to listen in order to be reached at `address`, which may not be one that this node can bind.
+pub fn bindable(mut address: SocketAddr) -> SocketAddr {
+    match address.ip() {
+        ip if ip.is_loopback() => {}
+        IpAddr::V4(_) => address.set_ip(Ipv4Addr::UNSPECIFIED.into()),
+        IpAddr::V6(_) => address.set_ip(Ipv6Addr::UNSPECIFIED.into()),
+    }
+    address
 }
 
 pub fn host_names(list: &str) -> Result<Vec<String>, String> {

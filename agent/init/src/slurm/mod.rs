@@ -1,12 +1,13 @@
 //! `srun` and `scontrol` for batch scripts, and the init's side of those commands.
 //!
 //! `srun` reads its `options`, finds a `layout` that fits beside the steps in the `ledger`, starts
-//! the `step`, and runs a `relay` for its tasks.
+//! the `step`, and runs a `relay` and a `pmi` server for its tasks.
 
 mod environment;
 mod layout;
 mod ledger;
 mod options;
+mod pmi;
 mod relay;
 mod step;
 #[cfg(test)]
@@ -15,7 +16,7 @@ mod tests;
 use std::{
     ffi::OsString,
     io::{self, Write},
-    net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener},
+    net::TcpListener,
     os::unix::{ffi::OsStrExt, process::CommandExt},
     path::Path,
     process::{self, Command},
@@ -24,7 +25,7 @@ use std::{
 
 use remuda_wire::setup::STEP_KEY;
 
-use self::environment::{host_names, required, step_addresses, variable};
+use self::environment::{bindable, host_names, required, step_addresses, variable};
 use crate::{
     children::{Children, SpawnError, TASK_PROGRAM},
     sessions, system,
@@ -38,13 +39,7 @@ pub const REQUEUE_SIGNAL: i32 = 16;
 pub fn listen_for_steps(children: &Arc<Children>) -> Result<(), String> {
     let addresses = step_addresses()?;
     let node: usize = required("SLURM_NODEID")?;
-    let mut address = *addresses.get(node).ok_or("SLURM_NODEID has been changed")?;
-    // The address that other nodes use may not be one that this node can bind.
-    match address.ip() {
-        ip if ip.is_loopback() => {}
-        IpAddr::V4(_) => address.set_ip(Ipv4Addr::UNSPECIFIED.into()),
-        IpAddr::V6(_) => address.set_ip(Ipv6Addr::UNSPECIFIED.into()),
-    }
+    let address = bindable(*addresses.get(node).ok_or("SLURM_NODEID has been changed")?);
     let prefix = format!("{STEP_KEY}=");
     let mut variables = children.extra_variables.iter();
     let key = variables.find_map(|pair| pair.as_bytes().strip_prefix(prefix.as_bytes()));

@@ -49,6 +49,8 @@ pub struct Options {
     pub errors: Option<String>,
     pub appends: bool,
     pub is_quiet: bool,
+    pub has_no_input: bool,
+    pub has_no_pmi: bool,
     pub warnings: Vec<String>,
     /// What to print in place of running a step.
     pub answer: Option<String>,
@@ -122,11 +124,13 @@ impl Options {
             "quiet" => self.is_quiet = true,
             // These options ask for what every step does anyway.
             "exact" | "exclusive" | "whole" | "unbuffered" | "jobid" => {}
-            "mpi" | "cpu-bind" | "cpu_bind" | "gpu-bind" if value.eq_ignore_ascii_case("none") => {}
-            "mpi" => self.warnings.push(
-                "there is no PMI here, so the tasks of an MPI program do not find each other"
-                    .to_owned(),
-            ),
+            "input" if ["none", "/dev/null"].contains(&value) => self.has_no_input = true,
+            "input" if value == "all" => self.has_no_input = false,
+            "cpu-bind" | "cpu_bind" | "gpu-bind" if value.eq_ignore_ascii_case("none") => {}
+            "mpi" if value.eq_ignore_ascii_case("none") => self.has_no_pmi = true,
+            "mpi" => self.warnings.push(format!(
+                "a step has only PMI-1, which MPICH uses, and no {value}; start Open MPI with mpirun"
+            )),
             "version" => self.answer = Some(slurm::version_line()),
             "help" | "usage" => {
                 self.answer = Some(Context::Step.help("srun [OPTION...] COMMAND [ARGUMENT...]"))
@@ -135,7 +139,7 @@ impl Options {
                 self.warnings.push(format!("--{name} changes nothing here"))
             }
             _ if name.starts_with("container-") => return Err(IN_THE_JOBS_CONTAINER.to_owned()),
-            "gres" => {
+            "gres" | "input" => {
                 return Err(format!("remuda does not support it with `{value}`"));
             }
             _ => return Err("remuda does not support it".to_owned()),

@@ -79,12 +79,16 @@ pub fn send_to_all(tasks: &[Peer], message: &Message) {
 
 /// Starts the threads that relay for the tasks, which are given in order of rank.
 /// The returned channel closes when every task has ended.
-pub fn start(tasks: &Arc<[Peer]>, sinks: Vec<Sinks>) -> mpsc::Receiver<TaskEnd> {
+pub fn start(tasks: &Arc<[Peer]>, sinks: Vec<Sinks>, has_input: bool) -> mpsc::Receiver<TaskEnd> {
     system::block_all_signals();
     let signalled = tasks.clone();
     thread::spawn(move || forward_signals(&signalled));
-    let fed = tasks.clone();
-    thread::spawn(move || forward_stdin(&fed));
+    if has_input {
+        let fed = tasks.clone();
+        thread::spawn(move || forward_stdin(&fed));
+    } else {
+        send_to_all(tasks, &Message::Eof);
+    }
 
     let (sender, ends) = mpsc::sync_channel(tasks.len());
     for (rank, (task, sinks)) in tasks.iter().cloned().zip(sinks).enumerate() {

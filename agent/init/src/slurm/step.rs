@@ -20,10 +20,13 @@ use remuda_wire::{
 };
 
 use super::{
-    environment::{host_names, join, of_allocation, original, required, step_addresses, variable},
+    environment::{
+        from_init, host_names, join, of_allocation, original, required, step_addresses, variable,
+    },
     layout::{JobAllocation, Layout},
     ledger::Ledger,
     options::Options,
+    pmi,
     relay::{self, SharedFile, Sink, Sinks, TaskEnd},
 };
 use crate::{
@@ -196,9 +199,17 @@ impl Step {
         variables
     }
 
-    fn exec_of(&self, rank: usize) -> Exec {
+    fn exec_of(&self, rank: usize, pmi: Option<&pmi::Server>) -> Exec {
+        let mut variables = self.environment_of(rank);
+        // A step inside another step must not join the outer one's ranks.
+        variables.retain(|name, _| name != pmi::PORT_VARIABLE && name != pmi::ID_VARIABLE);
+        if let Some(pmi) = pmi {
+            let port = format!("{}:{}", pmi.address.ip(), pmi.address.port());
+            variables.insert(pmi::PORT_VARIABLE.into(), port.into());
+            variables.insert(pmi::ID_VARIABLE.into(), pmi.ids[rank].to_string().into());
+        }
         let mut pairs = Vec::new();
-        for (mut pair, value) in self.environment_of(rank) {
+        for (mut pair, value) in variables {
             pair.push("=");
             pair.push(value);
             pairs.push(pair);
@@ -271,22 +282,41 @@ impl Step {
         Ok(sinks)
     }
 
+    /// A lone task needs no PMI, since MPI without it is a world of one.
+    fn bind_pmi(&self, addresses: &[SocketAddr]) -> Result<Option<pmi::Server>, String> {
+        if self.options.has_no_pmi || self.layout.tasks.len() == 1 {
+            return Ok(None);
+        }
+        // Inside a step, `SLURM_NODEID` counts only that step's nodes.
+        let node: usize = from_init("SLURM_NODEID").ok_or("cannot tell which node this is")?;
+        let own = *addresses.get(node).ok_or("REMUDA_STEP_PEERS has been changed")?;
+        let nodes = self.layout.tasks.iter().map(|task| task.part).collect();
+        pmi::Server::bind(own, nodes)
+            .map(Some)
+            .map_err(|error| format!("cannot serve PMI: {error}"))
+    }
+
     /// Runs all tasks, and returns the highest of their exit codes.
     fn run(&self) -> Result<i32, String> {
         let addresses = step_addresses()?;
         let key = required::<String>(STEP_KEY)?;
         let sinks = self.open_sinks()?;
+        let pmi = self.bind_pmi(&addresses)?;
         let mut tasks = Vec::new();
         for rank in 0..self.layout.tasks.len() {
             let address =
                 *addresses.get(self.node_of(rank)).ok_or("SLURM_JOB_NODELIST has been changed")?;
-            let task = start_task(address, &key, self.exec_of(rank)).map_err(|error| {
-                format!("cannot reach {} at {address}: {error}", self.node_name_of(rank))
-            })?;
+            let task =
+                start_task(address, &key, self.exec_of(rank, pmi.as_ref())).map_err(|error| {
+                    format!("cannot reach {} at {address}: {error}", self.node_name_of(rank))
+                })?;
             tasks.push(task);
         }
         let tasks: Arc<[Peer]> = tasks.into();
-        let ends = relay::start(&tasks, sinks);
+        let ends = relay::start(&tasks, sinks, !self.options.has_no_input);
+        pmi.map(pmi::Server::start)
+            .transpose()
+            .map_err(|error| format!("cannot serve PMI: {error}"))?;
         self.wait_for(&tasks, &ends)
     }
 

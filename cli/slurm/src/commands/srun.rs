@@ -18,7 +18,7 @@ const COMMAND: &str = "srun";
 /// The step's options and its command are the script's arguments, so no shell reads them.
 const SCRIPT: &str = "#!/bin/sh\nexec srun \"$@\"\n";
 /// `sbatch` has these options too, but here they are about the step.
-const OF_THE_STEP: [&str; 5] = ["error", "open-mode", "output", "quiet", "wait"];
+const OF_THE_STEP: [&str; 6] = ["error", "input", "open-mode", "output", "quiet", "wait"];
 
 const VARIABLES: &[(&str, &str)] = &[
     ("SLURM_ACCOUNT", "account"),

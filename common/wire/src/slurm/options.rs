@@ -98,7 +98,7 @@ const ROWS: &[Row] = &[
     row("hold", Some('H'), Nothing, Yes, Refused),
     row("ignore-pbs", None, Nothing, Yes, Absent),
     row("immediate", Some('I'), JoinedValue, Absent, Refused),
-    row("input", Some('i'), Value, Yes, Refused),
+    row("input", Some('i'), Value, Yes, Yes),
     row("job-name", Some('J'), Value, Yes, Hint),
     row("jobid", None, Value, Absent, Yes),
     row("kill-on-bad-exit", Some('K'), JoinedValue, Absent, Yes),
